@@ -1,0 +1,127 @@
+"""Deciding which tokens go in which row: the split, windows over long documents, and packing."""
+
+import bisect
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_chunkce.data.cache import TokenCache
+
+Indices = NDArray[np.int64]
+
+_OPEN_ROWS = 64  # packing looks at this many unfinished rows, which keeps its time linear
+
+
+@dataclass
+class Layout:
+    """Rows over one source.
+
+    A window (document, start, first, end) has the inputs ``tokens[start:end]``. Input t has the target
+    ``tokens[t + 1]``, and inputs before ``first`` are only context. Row r is ``windows[bounds[r]:bounds[r + 1]]``.
+    """
+
+    cache: TokenCache
+    type_id: int
+    windows: Indices
+    bounds: Indices
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def row(self, index: int) -> list[list[int]]:
+        windows: list[list[int]] = self.windows[self.bounds[index] : self.bounds[index + 1]].tolist()
+        return windows
+
+
+def held_out(cache: TokenCache, fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Which documents validate. They are drawn by content, so copies of one document stay on one side."""
+    checksums = cache.documents["crc"]
+    distinct = np.unique(checksums)
+    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1) if fraction else 0
+    return np.isin(checksums, np.random.default_rng(seed).choice(distinct, count, replace=False))
+
+
+def training_layout(cache: TokenCache, type_id: int, chosen: NDArray[np.bool_], seq_len: int, packing: bool) -> Layout:
+    """Rows for training or validation, in which every target of the chosen documents appears once."""
+    flat = array("q")
+    for document, start, end, targets, _ in _documents(cache):
+        if chosen[document]:
+            # The end of an answer should see its prompt; for plain text the repeated context is not worth its cost.
+            fill = targets < end - start
+            for window in _rolling(start, end, seq_len, seq_len, fill):
+                if end - start <= seq_len or _has_target(cache, window):
+                    flat.extend((document, *window))
+    windows = np.frombuffer(flat, dtype=np.int64).reshape(-1, 4)
+    if not packing:
+        return Layout(cache, type_id, windows, np.arange(len(windows) + 1))
+    rows = _pack(windows[:, 3] - windows[:, 1], seq_len)
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(rows))])
+    return Layout(cache, type_id, windows[np.argsort(rows, kind="stable")], bounds)
+
+
+def scoring_layout(cache: TokenCache, type_id: int, seq_len: int, stride: int, disjoint: bool) -> Layout:
+    """Rows for the test stage: one window each, without the end token that training adds."""
+    flat = array("q")
+    for document, start, end, _, end_added in _documents(cache):
+        end -= end_added
+        if disjoint:
+            windows = ((at, at, min(at + seq_len - 1, end)) for at in range(start, end, seq_len))
+        for window in windows if disjoint else _rolling(start, end, seq_len, stride, fill=True):
+            if _has_target(cache, window):
+                flat.extend((document, *window))
+    return Layout(cache, type_id, np.frombuffer(flat, dtype=np.int64).reshape(-1, 4), np.arange(len(flat) // 4 + 1))
+
+
+def share_counts(layout: Layout) -> Indices:
+    """Each window's bytes, characters and words: its document's, shared out by targets so that they add up."""
+    shares = np.zeros((len(layout.windows), 3), dtype=np.int64)
+    current, done = -1, 0
+    for index, (document, _, first, end) in enumerate(layout.windows):
+        if document != current:
+            current, done = document, 0
+        _, _, targets, counts, _, end_added = layout.cache.documents[document].tolist()
+        total = targets - end_added
+        before, done = done, done + int(np.count_nonzero(layout.cache.scored[first + 1 : end + 1]))
+        shares[index] = [int(count) * done // total - int(count) * before // total for count in counts]
+    return shares
+
+
+def _documents(cache: TokenCache) -> Iterator[tuple[int, int, int, int, bool]]:
+    """Each document's index, the start and end of its inputs, its targets, and whether its end token was added."""
+    for offset in range(0, len(cache.documents), 4096):
+        block = cache.documents[offset : offset + 4096][["start", "length", "targets", "end_added"]].tolist()
+        for index, (start, length, targets, end_added) in enumerate(block, offset):
+            yield index, start, start + length - 1, targets, end_added
+
+
+def _rolling(start: int, end: int, seq_len: int, stride: int, fill: bool) -> Iterator[tuple[int, int, int]]:
+    first = start
+    while first < end:
+        stop = min(first + (seq_len if first == start else stride), end)
+        yield max(start, stop - seq_len) if fill else first, first, stop
+        first = stop
+
+
+def _has_target(cache: TokenCache, window: tuple[int, int, int]) -> bool:
+    return bool(cache.scored[window[1] + 1 : window[2] + 1].any())
+
+
+def _pack(lengths: Indices, seq_len: int) -> Indices:
+    """The row of each window, by best fit. Nothing is cut to fill a row, so an answer stays with its prompt."""
+    rows = np.empty(len(lengths), dtype=np.int64)
+    open_rows: list[tuple[int, int]] = []  # (room left, row), sorted
+    count = 0
+    for index, length in enumerate(map(int, lengths)):
+        place = bisect.bisect_left(open_rows, (length, 0))
+        if place < len(open_rows):
+            room, row = open_rows.pop(place)
+        else:
+            room, row, count = seq_len, count, count + 1
+        rows[index] = row
+        bisect.insort(open_rows, (room - length, row))
+        if len(open_rows) > _OPEN_ROWS:
+            del open_rows[0]
+    return rows

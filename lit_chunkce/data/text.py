@@ -1,0 +1,284 @@
+"""The data module for a user's own text."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import DataLoader
+
+from lit_chunkce.data.batches import Row, RowDataset, collate
+from lit_chunkce.data.cache import TokenCache, cache_root
+from lit_chunkce.data.chat import PLAIN_TEMPLATE, own_template
+from lit_chunkce.data.encoding import Encoder
+from lit_chunkce.data.layout import Layout, held_out, scoring_layout, training_layout
+from lit_chunkce.data.options import check_fields, check_integer, check_sources, check_weights, fields_for
+from lit_chunkce.data.sampling import MixingSampler, Progress, ResumableLoader, ShardSampler
+from lit_chunkce.data.sources import Source, SourceLike
+from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
+from lit_chunkce.metrics.token_bytes import token_byte_table
+
+_DEFAULT_VAL_FRACTION = 0.02
+
+
+class TextDataModule(LightningDataModule):
+    """Batches for a causal language model, from named sources of text, completions or chats.
+
+    After ``setup()`` it has ``types``, ``token_bytes``, ``vocab_size`` and the loaded ``tokenizer``.
+
+    Args:
+        sources: Name to source; each name is a dataset type. A source is a file, folder or glob of .txt or .jsonl
+            (gzip too), a list of those, or an iterable of records.
+        val_sources: Sources to validate on.
+        test_sources: Sources to test on. Without them, the test stage scores all of ``sources``.
+        tokenizer: A name, folder, tokenizer.json or tokenizer object. By default, that of the pretrained model.
+        seq_len: The most tokens in a row. Longer documents are split.
+        batch_size: Rows in a batch, on each rank.
+        packing: Put several documents in a row, in place of padding. The test stage never packs.
+        weights: Each source's share of the training rows. By default an epoch has every row once.
+        val_fraction: The share of documents held out from each source that ``val_sources`` does not name. By default
+            0.02, or 0 if there are ``val_sources``.
+        fields: Your records' names for text, prompt, completion, messages, role, content and counted_text. A mapping
+            under a source's name applies to that source only.
+        chat_template: A Jinja chat template, in place of the tokenizer's.
+        add_bos: Start each document with the start token (or else the end token), so that its first token is scored.
+        add_eos: End each document with the end token, in training and validation.
+        test_windows: "rolling" scores each token once. "disjoint" cuts a document into separate windows and scores
+            all but the first token of each.
+        test_stride: New targets in each rolling window after the first. Less than ``seq_len`` gives more context.
+        cache_dir: Where tokens are kept. By default $LIT_CHUNKCE_CACHE, or lit_chunkce in the user's cache folder.
+        seed: Fixes the validation split and the order of rows.
+        num_workers: Loader processes. Rows are only copied from the cache, so 0 is usually enough.
+    """
+
+    token_bytes: torch.Tensor
+    vocab_size: int
+
+    def __init__(
+        self,
+        sources: Mapping[str, SourceLike] | None = None,
+        *,
+        val_sources: Mapping[str, SourceLike] | None = None,
+        test_sources: Mapping[str, SourceLike] | None = None,
+        tokenizer: str | Any | None = None,
+        seq_len: int = 1024,
+        batch_size: int = 1,
+        packing: bool = True,
+        weights: Mapping[str, float] | None = None,
+        val_fraction: float | None = None,
+        fields: Mapping[str, str | Mapping[str, str]] | None = None,
+        chat_template: str | None = None,
+        add_bos: bool = True,
+        add_eos: bool = True,
+        test_windows: Literal["rolling", "disjoint"] = "rolling",
+        test_stride: int | None = None,
+        cache_dir: str | Path | None = None,
+        seed: int = 0,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        groups = {"sources": sources, "val_sources": val_sources, "test_sources": test_sources}
+        self.types = check_sources(groups)
+        check_fields(fields or {}, self.types)
+        check_weights(weights, list(sources or {}))
+        check_integer("seq_len", seq_len, 2)
+        check_integer("batch_size", batch_size, 1)
+        check_integer("seed", seed, 0)
+        check_integer("num_workers", num_workers, 0)
+        if test_windows not in ("rolling", "disjoint"):
+            raise ValueError(f'test_windows must be "rolling" or "disjoint", got {test_windows!r}.')
+        if test_stride is not None:
+            check_integer("test_stride", test_stride, 1)
+            if test_stride > seq_len or test_windows != "rolling":
+                raise ValueError(f"test_stride={test_stride} needs rolling windows and seq_len ({seq_len}) >= it.")
+        if val_fraction is None:
+            val_fraction = 0.0 if val_sources else _DEFAULT_VAL_FRACTION
+        if not 0 <= val_fraction < 1:
+            raise ValueError(f"val_fraction must be at least 0 and below 1, got {val_fraction}.")
+
+        self._train, self._val, self._test = (
+            [Source(name, content, fields_for(name, fields or {})) for name, content in (group or {}).items()]
+            for group in groups.values()
+        )
+        self.tokenizer: Any = tokenizer
+        self.seq_len = seq_len
+        self.batch_size = batch_size
+        self.packing = packing
+        self.weights = weights
+        self.val_fraction = val_fraction
+        self.chat_template = chat_template
+        self.add_bos = add_bos
+        self.add_eos = add_eos
+        self.test_windows = test_windows
+        self.test_stride = test_stride
+        self.cache_dir = cache_root(cache_dir)
+        self.seed = seed
+        self.num_workers = num_workers
+        self._encoder: Encoder | None = None
+        self._caches: dict[Source, TokenCache] = {}
+        self._rows: dict[str, RowDataset] = {}
+        self._progress = Progress()
+
+    def prepare_data(self) -> None:
+        """Check every record and fill the cache. Lightning calls this on one rank a machine."""
+        self._caches.clear()  # the files may have changed
+        for source in self._sources_for(self.trainer.state.fn if self.trainer else None):
+            self._cache(source)
+
+    def setup(self, stage: str | None = None) -> None:
+        for source in self._sources_for(stage):
+            self._report(source)
+        if not hasattr(self, "token_bytes"):
+            self.token_bytes = token_byte_table(self.tokenizer)
+            self.vocab_size = len(self.token_bytes)
+        if stage == "fit":
+            if not self._train:
+                raise ValueError("Training needs `sources`, but only val_sources or test_sources were given.")
+            self._progress.load_state_dict(Progress().state_dict())  # a checkpoint's state arrives after setup
+        if stage in (None, "fit", "validate"):
+            self._set_up_training()
+        if stage in (None, "test", "predict"):
+            stride, disjoint = self.test_stride or self.seq_len, self.test_windows == "disjoint"
+            layouts = [
+                scoring_layout(self._cache(source), self.types.index(source.name), self.seq_len, stride, disjoint)
+                for source in self._sources_for("test")
+            ]
+            self._rows["test"] = self._dataset(layouts, packed=False, counted=True)
+        self._caches.clear()  # ranks that skip prepare_data must not keep a stale cache either
+
+    def train_dataloader(self) -> DataLoader[Row]:
+        rows = self._rows_of("train", "fit")
+        sampler = MixingSampler(
+            rows,
+            *self._replicas_and_rank(),
+            weights=None if self.weights is None else [self.weights[source.name] for source in self._train],
+            batch_size=self.batch_size,
+            seed=self.seed,
+            progress=self._progress,
+            batch_limit=self._batch_limit,
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*set_vital.*")  # torchdata calls what torch has deprecated
+            loader: DataLoader[Row] = ResumableLoader(rows, sampler=sampler, **self._loader_options())
+        return loader
+
+    def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
+        rows = self._rows_of("val", "validate")
+        return self._ordered_loader(rows) if len(rows) else []
+
+    def test_dataloader(self) -> DataLoader[Row]:
+        return self._ordered_loader(self._rows_of("test", "test"))
+
+    def predict_dataloader(self) -> DataLoader[Row]:
+        return self.test_dataloader()
+
+    def state_dict(self) -> dict[str, Any]:
+        # Lightning restores a loader's own state only in mid-epoch, but always restores this.
+        return self._progress.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._progress.load_state_dict(state_dict)
+
+    def _default_tokenizer(self) -> Any:
+        model = getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
+        if name := getattr(model, "name_or_path", None):
+            return name
+        raise ValueError(
+            "TextDataModule needs `tokenizer` (a name, a folder, a tokenizer.json or a tokenizer object), since there "
+            "is no pretrained model at trainer.lightning_module.model to take it from."
+        )
+
+    def _load_encoder(self) -> Encoder:
+        if self._encoder is None:
+            self.tokenizer = load_tokenizer(self._default_tokenizer() if self.tokenizer is None else self.tokenizer)
+            if self.chat_template is not None:
+                if not hasattr(self.tokenizer, "apply_chat_template"):
+                    raise ValueError("chat_template needs a transformers tokenizer: give `tokenizer` a name or folder.")
+                self.tokenizer.chat_template = self.chat_template
+            view = TokenizerView(self.tokenizer)
+            if (self.add_bos and view.start_id is None) or (self.add_eos and view.end_id is None):
+                rank_zero_warn(
+                    "The tokenizer has no known end token, so documents go without one. "
+                    "add_bos=False and add_eos=False say that this is meant."
+                )
+            self._encoder = Encoder(view, self.add_bos, self.add_eos)
+        return self._encoder
+
+    def _sources_for(self, stage: str | None) -> list[Source]:
+        if stage in ("test", "predict"):
+            return self._test or self._train or self._val
+        return self._train + self._val + (self._test if stage is None else [])
+
+    def _cache(self, source: Source) -> TokenCache:
+        if source not in self._caches:
+            self._caches[source] = TokenCache.open_or_build(self.cache_dir, source, self._load_encoder())
+        return self._caches[source]
+
+    def _report(self, source: Source) -> None:
+        summary, view = self._cache(source).summary, self._load_encoder().tokenizer
+        if skipped := summary["skipped_records"]:
+            rank_zero_warn(
+                f"Source {source.name!r}: left out {skipped} of {skipped + summary['documents']} records, which have "
+                "nothing to score (no text, completion or assistant turn)."
+            )
+        if summary["unknown_tokens"] and view.unknown_id not in (view.start_id, view.end_id):
+            rank_zero_warn(f"Source {source.name!r}: {summary['unknown_tokens']} tokens are the unknown token.")
+        if summary["chats"] and own_template(view) is None and hasattr(self.tokenizer, "chat_template"):
+            self.tokenizer.chat_template = PLAIN_TEMPLATE
+
+    def _set_up_training(self) -> None:
+        def layout(source: Source, chosen: Any) -> Layout:
+            type_id = self.types.index(source.name)
+            return training_layout(self._cache(source), type_id, chosen, self.seq_len, self.packing)
+
+        train = []
+        val = [layout(source, np.ones(len(self._cache(source).documents), dtype=bool)) for source in self._val]
+        for source in self._train:
+            fraction = 0.0 if any(source.name == other.name for other in self._val) else self.val_fraction
+            held = held_out(self._cache(source), fraction, self.seed)
+            train.append(layout(source, ~held))
+            if held.any():
+                val.append(layout(source, held))
+            elif fraction:
+                rank_zero_warn(
+                    f"Source {source.name!r} is one document, so none of it is held out for validation. Give "
+                    "val_sources or more documents (a .txt file is one), or set val_fraction=0."
+                )
+        self._rows["train"], self._rows["val"] = self._dataset(train, self.packing), self._dataset(val, self.packing)
+
+    def _dataset(self, layouts: list[Layout], packed: bool, counted: bool = False) -> RowDataset:
+        return RowDataset(layouts, self.seq_len, self._load_encoder().tokenizer.pad_id, packed, counted)
+
+    def _rows_of(self, split: str, stage: str) -> RowDataset:
+        if split not in self._rows:
+            raise RuntimeError(f'Call setup("{stage}") before {split}_dataloader().')
+        return self._rows[split]
+
+    def _replicas_and_rank(self) -> tuple[int, int]:
+        if self.trainer is not None:
+            # These count data-parallel ranks only, so tensor-parallel ranks get the same rows.
+            shard = self.trainer.distributed_sampler_kwargs or {}
+            return shard.get("num_replicas", 1), shard.get("rank", 0)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_world_size(), torch.distributed.get_rank()
+        return 1, 0
+
+    def _ordered_loader(self, rows: RowDataset) -> DataLoader[Row]:
+        return DataLoader(rows, sampler=ShardSampler(rows, *self._replicas_and_rank()), **self._loader_options())
+
+    def _loader_options(self) -> dict[str, Any]:
+        return {
+            "batch_size": self.batch_size,
+            "collate_fn": collate,
+            "num_workers": self.num_workers,
+            "pin_memory": self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
+            "generator": torch.Generator(),  # or each pass would draw from the generator that dropout uses
+        }
+
+    def _batch_limit(self) -> float:
+        return self.trainer.num_training_batches if self.trainer else math.inf

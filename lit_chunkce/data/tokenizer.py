@@ -1,0 +1,68 @@
+"""Loading a tokenizer, and one view of both kinds."""
+
+import hashlib
+import json
+import os
+from typing import Any
+
+from tokenizers import Tokenizer
+
+# A bare tokenizer.json does not say which token has which job.
+_START_NAMES = ("<|begin_of_text|>", "<|startoftext|>", "<|bos|>", "<bos>", "<s>", "[BOS]", "[CLS]")
+_END_NAMES = ("<|end_of_text|>", "<|endoftext|>", "<|eos|>", "<eos>", "</s>", "[EOS]", "[SEP]")
+
+
+def load_tokenizer(tokenizer: Any) -> Any:
+    """Open a tokenizer.json with ``tokenizers``, and a name or folder with transformers. An object is kept."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        return tokenizer
+    name = os.path.expanduser(tokenizer)
+    if os.path.isfile(name) or name.endswith(".json"):
+        try:
+            return Tokenizer.from_file(name)
+        except Exception as error:  # tokenizers raises no narrower type
+            raise ValueError(f"{name}: cannot be read as a tokenizer.json ({error}).") from None
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise ImportError(
+            f"The tokenizer {name!r} needs transformers: pip install 'lit-chunkce[hf]'. "
+            "The path of a tokenizer.json works without it."
+        ) from error
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+class TokenizerView:
+    """A private copy of the tokenizer that neither pads, cuts nor adds tokens, and the tokens around a document."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        if not isinstance(backend, Tokenizer):
+            raise ValueError(
+                "tokenizer must be a name, a folder, a tokenizer.json, a tokenizers.Tokenizer or a transformers "
+                f"tokenizer that is backed by one, got {type(tokenizer).__name__}."
+            )
+        # The post-processor would also trim the offsets by which scored tokens are found.
+        spec = {**json.loads(backend.to_str()), "padding": None, "truncation": None, "post_processor": None}
+        if spec["model"].get("dropout"):
+            spec["model"]["dropout"] = None
+        self.original = tokenizer
+        self.backend = Tokenizer.from_str(json.dumps(spec))
+        self.special_tokens: list[str] = [added["content"] for added in spec["added_tokens"] if added["special"]]
+        self.bos_token = self._find(("bos_token", "cls_token"), _START_NAMES)
+        self.eos_token = self._find(("eos_token", "sep_token"), _END_NAMES)
+        self.end_id = self._id(self.eos_token)
+        self.start_id = self._id(self.bos_token or self.eos_token)
+        self.unknown_id: int | None = spec["model"].get("unk_id", self._id(spec["model"].get("unk_token")))
+        self.pad_id = self.end_id or 0
+        named_tokens = getattr(tokenizer, "special_tokens_map", {})  # chat templates read these
+        identity = json.dumps([spec, self.start_id, self.end_id, named_tokens], sort_keys=True, default=str)
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+
+    def _find(self, attributes: tuple[str, ...], usual_names: tuple[str, ...]) -> str | None:
+        if isinstance(self.original, Tokenizer):
+            return next((name for name in usual_names if self._id(name) is not None), None)
+        return next((str(token) for name in attributes if (token := getattr(self.original, name, None))), None)
+
+    def _id(self, token: str | None) -> int | None:
+        return self.backend.token_to_id(token) if token else None
