@@ -1,0 +1,138 @@
+"""Divergences between a student and a teacher, as sums over words."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_chunkce.ops.cross_entropy import CrossEntropy
+from lit_chunkce.ops.objective import LOG_ZERO, Objective, Transform, global_maximum, raise_maximum, word_vector
+from lit_chunkce.ops.problem import Inputs
+from lit_chunkce.ops.sharding import all_reduce
+
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd", "cross_entropy")
+SUMS = 7
+
+
+class Distillation(Objective):
+    """The first sweep normalises p (student) and q (teacher), and the second sums the divergence.
+
+    ``hard`` is the student's cross-entropy without temperature. It gives the token statistics too.
+    """
+
+    sweeps = 2
+
+    def __init__(self, inputs: Inputs, hard: CrossEntropy, table: Tensor) -> None:
+        settings = self.settings = hard.settings
+        self.hard, self.scratch, self.table = hard, hard.scratch, table
+        self.maxima, self.totals, self.sums = table[0:2], table[2:4], table[4:6]
+        # The divergence's finite terms; the student's KL that its gradient is centred on; the largest log-ratio.
+        self.value, self.centre, self.largest_ratio = table[4:]
+        self._scans_hard = settings.stats or settings.hard_label_weight > 0
+        heat, banned = settings.temperature, hard.transform.banned
+        teacher_bias = word_vector(inputs.teacher_bias, settings, is_global=False)
+        self.transforms = (
+            Transform(hard.transform.bias, settings.logit_scale / heat, settings.softcap / heat, banned),
+            Transform(teacher_bias, settings.teacher_logit_scale / heat, settings.teacher_softcap / heat, banned),
+        )
+        self.upstream = torch.zeros_like(self.value)
+
+    def start(self) -> None:
+        self.table.zero_()
+        self.maxima.fill_(torch.finfo(self.table.dtype).min)
+
+    def scan(self, sweep: int, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
+        if self._scans_hard and sweep < self.hard.sweeps:
+            self.hard.scan(sweep, rows, columns, tiles)
+        if sweep:
+            self._scan_divergence(rows, columns, tiles)
+            return
+        for transform, raw, maximum, total in zip(self.transforms, tiles, self.maxima, self.totals, strict=True):
+            z = transform.apply(raw, columns, self._work("log p", raw))
+            raise_maximum(maximum[rows], total[rows], z.amax(1))
+            total[rows] += z.sub_(maximum[rows, None]).exp_().sum(1)
+
+    def merge(self, sweep: int, rows: slice) -> None:
+        if self._scans_hard and sweep < self.hard.sweeps:
+            self.hard.merge(sweep, rows)
+        group = self.settings.group
+        if group and sweep:
+            all_reduce(self.sums[:, rows], group)
+            all_reduce(self.largest_ratio[rows], group, dist.ReduceOp.MAX)
+        elif group:
+            raise_maximum(self.maxima[:, rows], self.totals[:, rows], global_maximum(self.maxima[:, rows], group))
+            all_reduce(self.totals[:, rows], group)
+
+    def divergences(self) -> Tensor:
+        values = self.value.masked_fill(self.largest_ratio == torch.inf, torch.inf)
+        return values.masked_fill_(~(self.totals > 0).all(0), torch.nan)  # NaN logits must show
+
+    def losses(self) -> Tensor:
+        hard = self.settings.hard_label_weight
+        if hard == 1:
+            return self.hard.losses()
+        return (1 - hard) * self.divergences() + (hard * self.hard.losses() if hard else 0)
+
+    def set_upstream(self, loss: Tensor, entropy: Tensor | None) -> None:
+        hard = self.settings.hard_label_weight
+        self.hard.set_upstream(loss * hard, None)
+        self.upstream = loss * ((1 - hard) * self.transforms[0].scale)
+
+    def gradient_bound(self) -> Tensor:
+        return self.hard.gradient_bound() + 64 * self.upstream.abs()
+
+    def gradient(self, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
+        kind, raw = self.settings.divergence, tiles[0]
+        slope = self._work("soft slope", raw) if self.settings.softcap else None
+        log_p, log_q = self._log_probabilities(rows, columns, tiles, slope)
+        upstream = self.upstream[rows, None]
+        if kind in ("forward_kl", "cross_entropy"):
+            soft = log_p.exp_().sub_(log_q.exp_())
+        else:
+            p = torch.exp(log_p, out=self._work("p", raw))
+            if kind == "jsd":
+                log_q = self._log_mixture(p, log_q.exp_(), out=log_q)
+                upstream = upstream * (1 - self.settings.jsd_weight)
+            soft = log_p.sub_(log_q).nan_to_num_(0, 0, 0).sub_(self.centre[rows, None]).mul_(p)
+        self.transforms[0].chain(soft.mul_(upstream), columns, slope)
+        if self.settings.hard_label_weight:
+            self.hard.gradient(rows, columns, tiles)
+            soft.add_(log_q.copy_(raw))
+        raw.copy_(soft)
+
+    def _scan_divergence(self, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
+        kind, raw = self.settings.divergence, tiles[0]
+        log_p, log_q = self._log_probabilities(rows, columns, tiles, None)
+        if kind == "jsd":
+            p, q = torch.exp(log_p, out=self._work("p", raw)), torch.exp(log_q, out=self._work("q", raw))
+            log_p.clamp_(min=LOG_ZERO)
+            log_q.clamp_(min=LOG_ZERO).sub_(log_p)
+            log_p.sub_(self._log_mixture(p, q, out=self._work("soft slope", raw)))  # log p/m
+            teacher_kl = log_q.add_(log_p).mul_(q).sum(1)
+            student_kl = log_p.mul_(p).sum(1)
+            self.centre[rows] += student_kl
+            self.value[rows] += torch.lerp(student_kl, teacher_kl, self.settings.jsd_weight)
+            return
+
+        first, second = (log_p, log_q) if kind == "reverse_kl" else (log_q, log_p)
+        # Where the first gives a word nothing, the term is 0. Where only the second does, it is infinite.
+        ratio = torch.sub(first, second, out=second).nan_to_num_(0, torch.inf, 0)
+        self.largest_ratio[rows] = torch.maximum(self.largest_ratio[rows], ratio.amax(1))
+        ratio.nan_to_num_(posinf=0)
+        if kind == "cross_entropy":
+            ratio.sub_(first.clamp_(min=LOG_ZERO))
+        self.sums[:, rows] += ratio.mul_(first.exp_()).sum(1)
+
+    def _log_probabilities(
+        self, rows: slice, columns: slice, tiles: list[Tensor], slope: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        log_p = self.transforms[0].apply(tiles[0], columns, self._work("log p", tiles[0]), slope)
+        log_q = self.transforms[1].apply(tiles[1], columns, self._work("log q", tiles[1]))
+        for z, maximum, total in zip((log_p, log_q), self.maxima, self.totals, strict=True):
+            z.sub_(maximum[rows, None]).sub_(total[rows, None].log())
+        return log_p, log_q
+
+    def _log_mixture(self, p: Tensor, q: Tensor, out: Tensor) -> Tensor:
+        return torch.lerp(p, q, self.settings.jsd_weight, out=out).clamp_(min=torch.finfo(p.dtype).tiny).log_()
+
+    def _work(self, name: str, raw: Tensor) -> Tensor:
+        return self.scratch.like(name, raw, self.table.dtype)

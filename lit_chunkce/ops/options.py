@@ -1,0 +1,116 @@
+"""The loss options, declared once for the functions, the module, the hook and YAML."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+_BYTE_UNITS = (
+    ("kib", 2**10), ("mib", 2**20), ("gib", 2**30), ("kb", 10**3), ("mb", 10**6), ("gb", 10**9), ("b", 1), ("", 1),
+)  # fmt: skip
+
+
+@dataclass
+class LossOptions:
+    """Options of the chunked loss.
+
+    Args:
+        ignore_index: The label of tokens that do not count.
+        reduction: "mean", "sum" or "none".
+        class_weights: One weight per word, as in F.cross_entropy.
+        label_smoothing: As in F.cross_entropy.
+        z_loss: Adds z_loss * logsumexp(logits)^2 per token.
+        logit_scale: Multiplies the logits, bias included.
+        softcap: Replaces the scaled logits z with softcap * tanh(z / softcap).
+        vocab_size: The head's rows from this one on are padding, and take no part.
+        chunk_size: Most tokens in a chunk. By default the memory budget decides.
+        memory_budget: Most scratch memory, in bytes or as text such as "256MiB".
+        backend: "auto", "torch" or "triton".
+        static_shapes: Mask ignored tokens instead of dropping them, and never wait for the device.
+        extra_stats: Which of "rank" and "entropy" to add to the token statistics.
+        gradient_tolerance: Experimental. Expected relative error of each gradient; 0 is exact.
+    """
+
+    ignore_index: int = -100
+    reduction: str = "mean"
+    class_weights: list[float] | Tensor | None = None
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    vocab_size: int | None = None
+    chunk_size: int | None = None
+    memory_budget: int | str | None = None
+    backend: str = "auto"
+    static_shapes: bool = False
+    extra_stats: Sequence[str] = ()
+    gradient_tolerance: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_choice("reduction", self.reduction, ("mean", "sum", "none"))
+        check_choice("backend", self.backend, ("auto", "torch", "triton"))
+        self.extra_stats = (self.extra_stats,) if isinstance(self.extra_stats, str) else tuple(self.extra_stats)
+        for name in self.extra_stats:
+            check_choice("extra_stats", name, ("rank", "entropy"))
+        check_integer("ignore_index", self.ignore_index)
+        check_number("label_smoothing", self.label_smoothing, low=0, high=1)
+        check_number("z_loss", self.z_loss, low=0)
+        check_number("logit_scale", self.logit_scale)
+        check_number("gradient_tolerance", self.gradient_tolerance, low=0, high=1)
+        if self.softcap is not None:
+            check_positive("softcap", self.softcap)
+        if self.vocab_size is not None:
+            check_integer("vocab_size", self.vocab_size, low=1)
+        if self.chunk_size is not None:
+            check_integer("chunk_size", self.chunk_size, low=1)
+        budget_bytes(self.memory_budget)
+        if self.gradient_tolerance and self.static_shapes:
+            raise ValueError(
+                f"gradient_tolerance={self.gradient_tolerance} must wait for the device once a call, which "
+                "static_shapes=True forbids. Use one of the two."
+            )
+
+
+def budget_bytes(budget: int | str | None) -> int:
+    """The budget in bytes, or 0 if there is none."""
+    if budget is None:
+        return 0
+    amount: Any = budget
+    if isinstance(budget, str):
+        text = budget.strip().lower()
+        for suffix, unit in _BYTE_UNITS:
+            digits = text[: len(text) - len(suffix)].strip()
+            if text.endswith(suffix) and digits.replace(".", "", 1).isdecimal():
+                amount = float(digits) * unit
+                break
+    if isinstance(amount, bool) or not isinstance(amount, numbers.Real) or not 1 <= float(amount) < math.inf:
+        raise ValueError(f"memory_budget must be a positive number of bytes or text such as '256MiB', got {budget!r}.")
+    return int(float(amount))
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
+
+
+def check_integer(name: str, value: Any, low: float = -math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < low:
+        bound = "" if low == -math.inf else f" of at least {low}"
+        raise ValueError(f"{name} must be an integer{bound}, got {value!r}.")
+
+
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
+    if isinstance(value, Tensor):
+        raise ValueError(f"{name} must be a Python number, got a tensor, whose gradient would be lost.")
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and low <= value <= high and -math.inf < value < math.inf):
+        raise ValueError(f"{name} must be a finite number in [{low}, {high}], got {value!r}.")
+
+
+def check_positive(name: str, value: Any) -> None:
+    check_number(name, value)
+    if value <= 0:
+        raise ValueError(f"{name} must be above 0, got {value!r}.")

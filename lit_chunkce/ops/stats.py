@@ -1,0 +1,57 @@
+"""The few numbers per token that one pass over the head leaves behind."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+@dataclass
+class TokenStats:
+    """Detached tensors shaped like the labels. Where ``mask`` is false, floats are 0 and integers are -1.
+
+    Attributes:
+        labels: The labels that the loss saw.
+        mask: True for the tokens that count.
+        nll: Negative log-likelihood in nats, with no smoothing, weights or z-loss.
+        predictions: The most likely word. The lowest index wins a tie.
+        rank: How many words come before the label in that order, so 0 is a hit. On request.
+        entropy: Entropy of the predicted distribution in nats. On request.
+        divergence: The divergence from the teacher, from ``distillation_loss`` only.
+    """
+
+    labels: Tensor
+    mask: Tensor
+    nll: Tensor
+    predictions: Tensor
+    rank: Tensor | None = None
+    entropy: Tensor | None = None
+    divergence: Tensor | None = None
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "TokenStats":
+        """Apply ``function`` to every tensor, as in ``stats.map(lambda t: t.cpu())``."""
+        return TokenStats(**{name: function(value) for name, value in present_fields(self).items()})
+
+
+def present_fields(stats: TokenStats) -> dict[str, Tensor]:
+    values = {name: getattr(stats, name) for name in _FIELDS}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def masked_value(name: str, ignore_index: int) -> int:
+    """What a field holds at a position that does not count."""
+    return {"labels": ignore_index, "predictions": -1, "rank": -1}.get(name, 0)
+
+
+def _flatten(stats: TokenStats) -> tuple[list[Tensor], list[str]]:
+    fields = present_fields(stats)
+    return list(fields.values()), list(fields)
+
+
+def _unflatten(values: Iterable[Tensor], names: list[str]) -> TokenStats:
+    return TokenStats(**dict(zip(names, values, strict=True)))
+
+
+_FIELDS = tuple(TokenStats.__annotations__)
+pytree.register_pytree_node(TokenStats, _flatten, _unflatten, serialized_type_name="lit_chunkce.TokenStats")
