@@ -1,6 +1,5 @@
 """Rendering a conversation, and finding the assistant's turns in the text."""
 
-import os
 import re
 from typing import Any
 
@@ -60,8 +59,8 @@ def render_chat(record: Record, tokenizer: TokenizerView) -> tuple[str, list[Spa
         # Some templates rewrite earlier turns, as those that drop past reasoning do. Changing the answer shows
         # where it is.
         changed = render([*messages[:turn], {**messages[turn], "content": "\ue000"}, *messages[turn + 1 :]])
-        start = len(os.path.commonprefix([text, changed]))
-        end = len(text) - len(os.path.commonprefix([text[start:][::-1], changed[start:][::-1]]))
+        start = _shared_length(text, changed)
+        end = len(text) - _shared_length(text[start:][::-1], changed[start:][::-1])
         if text == changed:
             raise ValueError(f"the chat template leaves out message {turn + 1}")
         closing = text[end:].lstrip()
@@ -83,6 +82,11 @@ def _render_plainly(record: Record, answers: list[int], tokenizer: TokenizerView
             spans.append((start, len(text)))
         text += "\n"
     return text, spans
+
+
+def _shared_length(one: str, other: str) -> int:
+    shorter = min(len(one), len(other))
+    return next((index for index in range(shorter) if one[index] != other[index]), shorter)
 
 
 def _join_runs(offsets: list[Span], mask: list[int]) -> list[Span]:

@@ -153,7 +153,8 @@ class _JsonScanner:
                 if may_continue and self._read_more():
                     continue
                 line = self.line + self._buffer.count("\n", self._at, error.pos)
-                cause = f"{error.msg.removesuffix(' at')} at line {line}, column {error.colno}"
+                found = self._buffer[error.pos : error.pos + 30].split("\n")[0]
+                cause = f"{error.msg.removesuffix(' at')} at line {line}, where it reads {found!r}"
                 raise ValueError(f"{where}: the record is not valid JSON ({cause}).") from None
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"{where}: {error}.") from None

@@ -34,6 +34,18 @@ class ShardSampler(DistributedSampler[int]):
         return np.concatenate([own, np.full(len(self) - len(own), FILLER)])
 
 
+class InterleavingSampler(ShardSampler):
+    """Sources take turns, so that ``limit_val_batches`` still sees every type."""
+
+    def __init__(self, rows: RowDataset, num_replicas: int, rank: int) -> None:
+        super().__init__(rows, num_replicas, rank)
+        self._sizes = [len(layout) for layout in rows.layouts]
+
+    def __iter__(self) -> Iterator[int]:
+        times = np.concatenate([np.arange(size) / size for size in self._sizes])
+        return map(int, self._shard(np.argsort(times, kind="stable")))
+
+
 class Progress:
     """How far training has read. It is the same on every rank, so rank 0's checkpoint serves all.
 

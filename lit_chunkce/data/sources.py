@@ -12,8 +12,8 @@ from typing import Any
 from lit_chunkce.data.files import find_files, is_plain_text, read_json_records
 from lit_chunkce.data.records import Record, parse_record
 
-# A path, folder or glob; several of them; or records.
-SourceLike = str | Path | Iterable[str | Path | Mapping[str, Any]]
+# A path, folder or glob; several of them; or records. Path comes last, or jsonargparse saves a list as its str().
+SourceLike = str | Iterable[str | Mapping[str, Any] | Path] | Path
 
 
 class Source:
@@ -54,8 +54,13 @@ class Source:
         for path in self._files():
             if is_plain_text(path):
                 yield str(path), path
-            else:
-                yield from self._parse((f"{path}, line {line}", raw) for line, raw in read_json_records(path))
+                continue
+            empty = True
+            for document in self._parse((f"{path}, line {line}", raw) for line, raw in read_json_records(path)):
+                empty = False
+                yield document
+            if empty:  # often a failed export, so it is reported with the other empty records
+                yield str(path), Record()
         yield from self._given_records()
 
     def _files(self) -> list[Path]:

@@ -18,7 +18,7 @@ from lit_chunkce.data.chat import PLAIN_TEMPLATE, own_template
 from lit_chunkce.data.encoding import Encoder
 from lit_chunkce.data.layout import Layout, held_out, scoring_layout, training_layout
 from lit_chunkce.data.options import check_fields, check_integer, check_sources, check_weights, fields_for
-from lit_chunkce.data.sampling import MixingSampler, Progress, ResumableLoader, ShardSampler
+from lit_chunkce.data.sampling import InterleavingSampler, MixingSampler, Progress, ResumableLoader, ShardSampler
 from lit_chunkce.data.sources import Source, SourceLike
 from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
 from lit_chunkce.metrics.token_bytes import token_byte_table
@@ -58,6 +58,8 @@ class TextDataModule(LightningDataModule):
 
     token_bytes: torch.Tensor
     vocab_size: int
+    # Under Fabric with tensor parallelism, set this to fabric.strategy.distributed_sampler_kwargs.
+    distributed_sampler_kwargs: Mapping[str, int] | None = None
 
     def __init__(
         self,
@@ -95,7 +97,7 @@ class TextDataModule(LightningDataModule):
         if test_stride is not None:
             check_integer("test_stride", test_stride, 1)
             if test_stride > seq_len or test_windows != "rolling":
-                raise ValueError(f"test_stride={test_stride} needs rolling windows and seq_len ({seq_len}) >= it.")
+                raise ValueError(f"test_stride needs rolling windows and at most seq_len={seq_len}, got {test_stride}.")
         if val_fraction is None:
             val_fraction = 0.0 if val_sources else _DEFAULT_VAL_FRACTION
         if not 0 <= val_fraction < 1:
@@ -169,10 +171,10 @@ class TextDataModule(LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
         rows = self._rows_of("val", "validate")
-        return self._ordered_loader(rows) if len(rows) else []
+        return self._evaluation_loader(rows, InterleavingSampler) if len(rows) else []
 
     def test_dataloader(self) -> DataLoader[Row]:
-        return self._ordered_loader(self._rows_of("test", "test"))
+        return self._evaluation_loader(self._rows_of("test", "test"), ShardSampler)
 
     def predict_dataloader(self) -> DataLoader[Row]:
         return self.test_dataloader()
@@ -224,7 +226,7 @@ class TextDataModule(LightningDataModule):
         if skipped := summary["skipped_records"]:
             rank_zero_warn(
                 f"Source {source.name!r}: left out {skipped} of {skipped + summary['documents']} records, which have "
-                "nothing to score (no text, completion or assistant turn)."
+                "nothing to score (an empty file, or no text, completion or assistant turn)."
             )
         if summary["unknown_tokens"] and view.unknown_id not in (view.start_id, view.end_id):
             rank_zero_warn(f"Source {source.name!r}: {summary['unknown_tokens']} tokens are the unknown token.")
@@ -260,16 +262,16 @@ class TextDataModule(LightningDataModule):
         return self._rows[split]
 
     def _replicas_and_rank(self) -> tuple[int, int]:
-        if self.trainer is not None:
+        if self.trainer is not None or self.distributed_sampler_kwargs is not None:
             # These count data-parallel ranks only, so tensor-parallel ranks get the same rows.
-            shard = self.trainer.distributed_sampler_kwargs or {}
+            shard = (self.trainer or self).distributed_sampler_kwargs or {}
             return shard.get("num_replicas", 1), shard.get("rank", 0)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_world_size(), torch.distributed.get_rank()
         return 1, 0
 
-    def _ordered_loader(self, rows: RowDataset) -> DataLoader[Row]:
-        return DataLoader(rows, sampler=ShardSampler(rows, *self._replicas_and_rank()), **self._loader_options())
+    def _evaluation_loader(self, rows: RowDataset, sampler: type[ShardSampler]) -> DataLoader[Row]:
+        return DataLoader(rows, sampler=sampler(rows, *self._replicas_and_rank()), **self._loader_options())
 
     def _loader_options(self) -> dict[str, Any]:
         return {

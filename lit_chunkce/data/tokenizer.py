@@ -43,7 +43,8 @@ class TokenizerView:
                 f"tokenizer that is backed by one, got {type(tokenizer).__name__}."
             )
         # The post-processor would also trim the offsets by which scored tokens are found.
-        spec = {**json.loads(backend.to_str()), "padding": None, "truncation": None, "post_processor": None}
+        spec = json.loads(backend.to_str())
+        spec.update(padding=None, truncation=None, post_processor=None)
         if spec["model"].get("dropout"):
             spec["model"]["dropout"] = None
         self.original = tokenizer
