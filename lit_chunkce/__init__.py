@@ -1,8 +1,59 @@
-"""Chunked cross-entropy for PyTorch Lightning and Fabric."""
+"""Train language models at long context without the logits tensor, in PyTorch Lightning and Fabric."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lit_chunkce.callbacks.memory_monitor import BackwardMemoryMonitor
+from lit_chunkce.callbacks.memory_plot import plot_memory
+from lit_chunkce.callbacks.metrics_logger import MetricsLogger
+from lit_chunkce.callbacks.summary import RunSummary
+from lit_chunkce.fabric import ChunkedLMHook
+from lit_chunkce.heads.api import chunk_head, head_info, logit_chunks, model_distillation, model_logprobs, unchunk_head
+from lit_chunkce.heads.errors import UnsupportedModelError
+from lit_chunkce.metrics.accuracy import SequenceAccuracy, TokenAccuracy
+from lit_chunkce.metrics.base import TokenMetric
+from lit_chunkce.metrics.likelihood import (
+    BitsPerByte,
+    CharacterPerplexity,
+    Divergence,
+    Entropy,
+    MeanLoss,
+    Perplexity,
+    TokenCount,
+    WordPerplexity,
+)
+from lit_chunkce.metrics.per_type import PerType, PerTypeAccuracy
+from lit_chunkce.models.gpt import GPT
+from lit_chunkce.models.parallel import ParallelGPTModule
+from lit_chunkce.models.pretrained import SavePretrained, load_pretrained
+from lit_chunkce.module import ChunkedLMModule
 from lit_chunkce.ops.functional import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
 from lit_chunkce.ops.on_policy import kl_estimate, masked_whiten
+from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.sampling import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce.training.global_mean import global_mean_scales
+from lit_chunkce.training.mixin import ChunkedLMMixin
+
+if TYPE_CHECKING:
+    from lit_chunkce.data import PythonTextDataModule, TextDataModule
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "GPT", "BackwardMemoryMonitor", "BitsPerByte", "CharacterPerplexity", "ChunkedLMHook", "ChunkedLMMixin",
+    "ChunkedLMModule", "Divergence", "Entropy", "LossOptions", "MeanLoss", "MetricsLogger", "ParallelGPTModule",
+    "PerType", "PerTypeAccuracy", "Perplexity", "PythonTextDataModule", "RunSummary", "SavePretrained",
+    "SequenceAccuracy", "TextDataModule", "TokenAccuracy", "TokenCount", "TokenMetric", "TokenStats",
+    "UnsupportedModelError", "WordPerplexity", "chunk_head", "chunked_cross_entropy", "distillation_loss",
+    "global_mean_scales", "head_info", "kl_estimate", "linear_cross_entropy", "load_pretrained", "logit_chunks",
+    "masked_whiten", "model_distillation", "model_logprobs", "plot_memory", "set_sampling_step", "token_logprobs",
+    "unchunk_head",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    # The data modules need tokenizers and torchdata. The rest also works where those are missing.
+    if name in ("PythonTextDataModule", "TextDataModule"):
+        return getattr(importlib.import_module("lit_chunkce.data"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Metrics, each a sum over ``TokenStats``."""

@@ -185,5 +185,7 @@ def _teacher_tensors(
     elif (own.group, own.widest if own.group else 0) != (shard.group, shard.widest if shard.group else 0) or (
         own.start != shard.start
     ):
-        raise ValueError("teacher_weight must be whole, or be split between the same ranks at the same words as weight.")
+        raise ValueError(
+            "teacher_weight must be whole, or be split between the same ranks at the same words as weight."
+        )
     return tuple(_detached(tensor) for tensor in head)

@@ -59,7 +59,9 @@ def linear_cross_entropy(  # type: ignore[misc]
         gradient_tolerance=gradient_tolerance,
     )  # fmt: skip
     head = _head("weight", hidden, weight, bias)
-    result = score(head, labels, options, token_weights=token_weights, stats=bool(return_stats), vocab_group=vocab_group)
+    result = score(
+        head, labels, options, token_weights=token_weights, stats=bool(return_stats), vocab_group=vocab_group
+    )
     return result.loss if result.stats is None else (result.loss, result.stats)
 
 
@@ -168,7 +170,9 @@ def stats_from_logits(
 ) -> TokenStats:
     with torch.no_grad():
         pairs = _pair(logits, targets)
-        parts = [score(Head(part), labels, options, stats=True, vocab_group=vocab_group).stats for part, labels in pairs]
+        parts = [
+            score(Head(part), labels, options, stats=True, vocab_group=vocab_group).stats for part, labels in pairs
+        ]
     return join_stats([part for part in parts if part is not None]).map(lambda field: field.reshape(targets.shape))
 
 

@@ -26,7 +26,9 @@ class Operand(ABC):
         """The place of these logits in the buffer."""
         plan = self.scratch.plan
         if plan.whole_rows:
-            return self.scratch.logits(self.name, length(rows), self.words, plan.dtype, max_words=self.words)[:, columns]
+            return self.scratch.logits(self.name, length(rows), self.words, plan.dtype, max_words=self.words)[
+                :, columns
+            ]
         return self.scratch.logits(self.name, length(rows), length(columns), plan.dtype)
 
     @abstractmethod

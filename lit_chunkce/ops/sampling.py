@@ -56,7 +56,9 @@ class SampledGradients(HeadGradients):
     centred, because their means would magnify the noise. The means' part comes from G's exact row and column sums.
     """
 
-    def __init__(self, head: LinearHead, inputs: Inputs, settings: Settings, unscale: Tensor | None, grid: Grid) -> None:
+    def __init__(
+        self, head: LinearHead, inputs: Inputs, settings: Settings, unscale: Tensor | None, grid: Grid
+    ) -> None:
         super().__init__(head, inputs, settings, unscale)
         if inputs.hidden.device.type == "mps":
             raise ValueError("gradient_tolerance needs float64 for its probabilities, which MPS lacks.")

@@ -17,12 +17,16 @@ def cases(draw):
     torch.manual_seed(draw(st.integers(0, 2**20)))
     shape = draw(st.sampled_from([(), (1,), (7,), (2, 3), (2, 1, 3), (0,)]))
     words = draw(st.sampled_from([1, 5, 64, 130, 200]))
-    hidden, weight, labels = ref.problem(shape, draw(st.integers(1, 6)), words, ignored=draw(st.sampled_from([0, 0.4, 1])))
+    hidden, weight, labels = ref.problem(
+        shape, draw(st.integers(1, 6)), words, ignored=draw(st.sampled_from([0, 0.4, 1]))
+    )
     padding = draw(st.sampled_from([0, 3]))
     weight = torch.cat([weight.detach(), torch.randn(padding, weight.shape[1])]).requires_grad_(draw(st.booleans()))
     hidden.requires_grad_(draw(st.integers(0, 4)) > 0)
     head = {
-        "bias": draw(st.sampled_from([None, torch.randn(words + padding).double().requires_grad_(weight.requires_grad)])),
+        "bias": draw(
+            st.sampled_from([None, torch.randn(words + padding).double().requires_grad_(weight.requires_grad)])
+        ),
         "logit_scale": draw(st.sampled_from([1.0, 0.3, -2.0])),
         "softcap": draw(st.sampled_from([None, 3.0])),
         "vocab_size": words if padding else None,
@@ -82,7 +86,14 @@ def test_logprobs_and_entropy(backend, case, temperature, ban, with_entropy):
     hidden, weight, labels, head, chunking = case
     head["banned"] = some_banned_words(weight, labels) if ban else None
     found = token_logprobs(
-        hidden, weight, labels, temperature=temperature, return_entropy=with_entropy, backend=backend, **head, **chunking
+        hidden,
+        weight,
+        labels,
+        temperature=temperature,
+        return_entropy=with_entropy,
+        backend=backend,
+        **head,
+        **chunking,
     )
     z = ref.plain_logits(hidden, weight, **head) / temperature
     expected = z.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)

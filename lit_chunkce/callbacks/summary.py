@@ -1,0 +1,59 @@
+"""The table that closes a run on the command line."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lit_chunkce.callbacks.memory_monitor import BackwardMemoryMonitor
+from lit_chunkce.heads.find import head_at, head_paths, output_width
+
+_COLUMNS = {"accuracy": "accuracy", "bits_per_byte": "bits/byte", "loss": "loss"}
+_LOGIT_COPIES = 3  # plain training holds the logits, their log-softmax and a gradient when backward starts
+
+
+class RunSummary(Callback):
+    """When training ends, prints accuracy and bits per byte by type, the memory peak, and the logits' size."""
+
+    def __init__(self) -> None:
+        self._tokens = 0
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        for scored in getattr(pl_module, "_scored", None) or ():
+            self._tokens = max(self._tokens, scored.stats.mask.numel())
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            print("\n".join(["", *self._table(trainer), "", *self._memory(trainer, pl_module), *self._files(trainer)]))
+
+    def _table(self, trainer: Trainer) -> list[str]:
+        logged = trainer.callback_metrics
+        stage = "val" if "val/accuracy" in logged else "train"
+        prefix = f"{stage}/accuracy"
+        parts = [key.removeprefix(prefix) for key in logged if key == prefix or key.startswith(prefix + "/")]
+        rows = [["validation" if stage == "val" else "last training step", *_COLUMNS.values()]]
+        for part in sorted(parts, key=lambda part: part == ""):
+            values = [logged.get(f"{stage}/{name}{part}") for name in _COLUMNS]
+            rows.append([part[1:] or "all", *("-" if value is None else f"{float(value):.3f}" for value in values)])
+        width = max(len(row[0]) for row in rows)
+        return [row[0].ljust(width) + "".join(cell.rjust(12) for cell in row[1:]) for row in rows] if parts else []
+
+    def _memory(self, trainer: Trainer, module: Any) -> list[str]:
+        lines = []
+        for monitor in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(monitor, BackwardMemoryMonitor) and monitor.history:
+                spike = max(record["backward_spike_mib"] for record in monitor.history)
+                lines.append(f"Memory peak: {monitor.peak_mib:,.0f} MiB, with a backward spike of {spike:,.0f} MiB.")
+        if self._tokens and module._last_pass is not None:
+            model = module._language_model() or module
+            words = output_width(head_at(model, head_paths(model, module._last_pass.name)[0])) or 0
+            size = self._tokens * words * 4 / 2**20
+            lines.append(
+                f"Full logits ({self._tokens:,} tokens x {words:,} words, float32) would take {size:,.0f} MiB, and an "
+                f"estimated {_LOGIT_COPIES * size:,.0f} MiB when backward starts."
+            )
+        return lines
+
+    def _files(self, trainer: Trainer) -> list[str]:
+        checkpoint = getattr(trainer.checkpoint_callback, "best_model_path", "")
+        logs = [f"Logs: {logger.log_dir}" for logger in trainer.loggers if logger.log_dir]
+        return logs + ([f"Checkpoint: {checkpoint}"] if checkpoint else [])

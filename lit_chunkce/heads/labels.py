@@ -1,0 +1,117 @@
+"""The label convention: from a batch to the labels at each hidden state, and from there back to the caller's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
+
+
+def as_mapping(batch: Any) -> Mapping[str, Any]:
+    if isinstance(batch, Mapping):
+        return batch
+    if isinstance(batch, Tensor):
+        return {"input_ids": batch}
+    if isinstance(batch, (tuple, list)) and len(batch) in (1, 2) and all(isinstance(part, Tensor) for part in batch):
+        return dict(zip(("input_ids", "shift_labels"), batch, strict=False))
+    raise TypeError(
+        f"A batch must be a mapping with 'input_ids', or an (inputs, targets) pair of tensors; got {type(batch).__name__}."
+    )
+
+
+def batch_labels(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> tuple[Tensor, bool]:
+    """The batch's labels, and whether they still have to be shifted."""
+    if batch.get("shift_labels") is not None:
+        return batch["shift_labels"], False
+    if batch.get("labels") is not None:
+        return batch["labels"], causal
+    if "input_ids" not in batch:
+        raise ValueError(f"A batch needs 'input_ids', 'labels' or 'shift_labels'; this one has {list(batch)}.")
+    inputs = batch["input_ids"]
+    skipped = torch.zeros_like(inputs, dtype=torch.bool)
+    mask = batch.get("attention_mask")
+    if mask is not None and mask.shape == inputs.shape:
+        skipped |= mask == 0
+        if causal:  # the first token after left padding, or of another document in a mask that numbers them
+            skipped[..., 1:] |= mask[..., 1:] != mask[..., :-1]
+    elif mask is not None:
+        raise ValueError(f"An attention_mask of shape {tuple(mask.shape)} does not show the padding. Give 'labels'.")
+    if causal and batch.get("position_ids") is not None:
+        skipped |= document_starts(batch["position_ids"], inputs.ndim)
+    return inputs.long().masked_fill(skipped, ignore_index), causal
+
+
+def document_starts(position_ids: Tensor, ndim: int) -> Tensor:
+    while position_ids.ndim > ndim:  # multimodal positions have one row per axis, and the first counts tokens
+        position_ids = position_ids[0]
+    starts = torch.ones_like(position_ids, dtype=torch.bool)
+    starts[..., 1:] = position_ids[..., 1:] <= position_ids[..., :-1]
+    return starts
+
+
+def shift_left(values: Tensor, fill: int) -> Tensor:
+    return torch.cat([values[..., 1:], torch.full_like(values[..., :1], fill)], -1)
+
+
+def _shift_right(values: Tensor, fill: int) -> Tensor:
+    return torch.cat([torch.full_like(values[..., :1], fill), values[..., :-1]], -1)
+
+
+@dataclass
+class Alignment:
+    """How the caller's labels lie on the hidden states: after ``prefix`` added positions, and shifted or not."""
+
+    shifted: bool | Tensor  # a tensor where it was read from the labels, so that nothing waits for the device
+    prefix: int = 0
+    label_shape: tuple[int, ...] | None = None  # set where the hidden states have other leading dimensions
+    hidden_shape: tuple[int, ...] | None = None
+
+    def to_hidden(self, per_label: Tensor, fill: int) -> Tensor:
+        if self.hidden_shape is not None and self.prefix == 0:
+            return self._pick(shift_left(per_label, fill), per_label).reshape(self.hidden_shape)
+        padded = torch.cat([per_label.new_full((*per_label.shape[:-1], max(self.prefix, 0)), fill), per_label], -1)
+        placed = self._pick(shift_left(padded, fill), padded)
+        return placed[..., : self.prefix] if self.prefix < 0 else placed
+
+    def to_labels(self, per_hidden: Tensor, fill: int = 0) -> Tensor:
+        if self.label_shape is not None:
+            per_hidden = per_hidden.reshape(self.label_shape)
+        if self.prefix < 0:  # the model dropped its last hidden states before the head
+            per_hidden = torch.cat([per_hidden, per_hidden.new_full((*per_hidden.shape[:-1], -self.prefix), fill)], -1)
+        return self._pick(_shift_right(per_hidden, fill), per_hidden)[..., max(self.prefix, 0) :]
+
+    def stats_to_labels(self, stats: TokenStats, ignore_index: int) -> TokenStats:
+        fields = present_fields(stats).items()
+        return TokenStats(**{name: self.to_labels(value, masked_value(name, ignore_index)) for name, value in fields})
+
+    def _pick(self, if_shifted: Tensor, otherwise: Tensor) -> Tensor:
+        if isinstance(self.shifted, bool):
+            return if_shifted if self.shifted else otherwise
+        return torch.where(self.shifted, if_shifted, otherwise)
+
+
+def align(label_shape: torch.Size, hidden_shape: torch.Size, shifted: bool) -> Alignment | None:
+    """None if labels of this shape cannot belong to these hidden states."""
+    if label_shape[:-1] == hidden_shape[:-1] and label_shape and hidden_shape:
+        prefix = hidden_shape[-1] - label_shape[-1]
+        return Alignment(shifted, prefix) if prefix >= (-1 if shifted else 0) else None
+    if label_shape and label_shape.numel() == hidden_shape.numel() and len(label_shape) != len(hidden_shape):
+        return Alignment(shifted, 0, tuple(label_shape), tuple(hidden_shape))
+    return None
+
+
+def infer_alignment(given: Tensor, seen: Tensor, ignore_index: int) -> Alignment | None:
+    """Read from the labels that a model's own loss used whether it shifted them. None if they do not correspond."""
+
+    def fits(candidate: Alignment) -> Tensor:  # the model may ignore more tokens than the caller did
+        return ((seen == ignore_index) | (seen == candidate.to_hidden(given, ignore_index))).all()
+
+    alignment = align(given.shape, seen.shape, shifted=True)
+    if alignment is None:
+        return None
+    alignment.shifted = fits(alignment)
+    plain = given.shape == seen.shape
+    return alignment if plain or fits(alignment) else None

@@ -1,0 +1,1 @@
+"""Models for the command line: a small GPT, and pretrained ones by name."""

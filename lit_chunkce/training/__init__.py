@@ -1,0 +1,1 @@
+"""What the module and the mixin do around a training step."""

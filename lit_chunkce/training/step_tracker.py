@@ -1,0 +1,79 @@
+"""The callback behind the mixin. As a callback, it works even if a subclass overrides hooks without ``super()``."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lit_chunkce.ops.sampling import set_sampling_step
+from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce.training.global_mean import GlobalMean
+
+
+@dataclass
+class Scored:
+    """One call of ``chunked_loss``."""
+
+    batch: Any
+    stats: TokenStats
+    total_weight: Tensor
+
+
+def step_weight(module: Any) -> Tensor:
+    """The tokens behind this step's loss. A step that never called ``chunked_loss`` weighs 1."""
+    weights = [scored.total_weight for scored in module._scored or ()]
+    return torch.stack(weights).sum() if weights else torch.ones((), device=module.device)
+
+
+class StepTracker(Callback):
+    """Collects each step's ``chunked_loss`` calls in ``module._scored``, and applies the global mean."""
+
+    def __init__(self) -> None:
+        self.global_mean: GlobalMean | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.global_mean = None
+        if getattr(pl_module, "_takes_global_mean", False):
+            GlobalMean.check(trainer, pl_module)
+            self.global_mean = GlobalMean()
+        if hasattr(pl_module, "_scored"):
+            _leave_eval_mode(pl_module)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        set_sampling_step(trainer.global_step, batch_idx)
+        self._start_step(trainer, pl_module)
+
+    def _start_step(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        if hasattr(pl_module, "_scored"):
+            pl_module._scored = []
+
+    on_validation_batch_start = on_test_batch_start = _start_step
+
+    def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
+        if self.global_mean is not None:
+            positions = max(1, sum(scored.stats.mask.numel() for scored in pl_module._scored))
+            self.global_mean.weigh(loss, step_weight(pl_module), positions, trainer.accumulate_grad_batches)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self.global_mean is not None:
+            self.global_mean.rescale(optimizer, trainer.accumulate_grad_batches)
+
+    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        if hasattr(pl_module, "_scored"):
+            pl_module._scored = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+
+def _leave_eval_mode(module: nn.Module) -> None:
+    """``from_pretrained`` returns a model in eval mode, and the Trainer would train it so, without dropout."""
+    for name, child in module.named_children():
+        is_model = name == "model" or hasattr(type(child), "from_pretrained")
+        if is_model and not child.training and any(parameter.requires_grad for parameter in child.parameters()):
+            child.train()
+        else:
+            _leave_eval_mode(child)
