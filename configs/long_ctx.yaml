@@ -4,17 +4,17 @@ seed_everything: 0
 model:
   model:
     class_path: lit_chunkce.GPT
-    init_args: {vocab_size: 32768, dim: 64, layers: 2, heads: 2}
+    init_args: {vocab_size: 16384, dim: 64, layers: 2, heads: 1}
   learning_rate: 0.01
   warmup_steps: 3
 data:
   class_path: lit_chunkce.PythonTextDataModule
-  init_args: {seq_len: 8192, batch_size: 1, vocab_size: 32768}
+  init_args: {seq_len: 8192, batch_size: 1, vocab_size: 16384}
 trainer:
   accelerator: auto
   devices: 1
-  max_steps: 30
-  val_check_interval: 15
+  max_steps: 24
+  val_check_interval: 12
   check_val_every_n_epoch: null
   num_sanity_val_steps: 0
   log_every_n_steps: 1
@@ -25,5 +25,6 @@ trainer:
     class_path: lightning.pytorch.loggers.CSVLogger
     init_args: {save_dir: runs, name: long_ctx, flush_logs_every_n_steps: 1}
   callbacks:
+    - class_path: lightning.pytorch.callbacks.TQDMProgressBar
     - class_path: lit_chunkce.BackwardMemoryMonitor
     - class_path: lit_chunkce.RunSummary

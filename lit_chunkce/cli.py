@@ -1,5 +1,6 @@
 """The command line: ``lightning fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
 
+import logging
 import os
 import sys
 import warnings
@@ -41,6 +42,7 @@ class _CLI(LightningCLI):
 def main() -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(lambda line: "Tip:" not in str(line.msg))
     sys.path.append(os.getcwd())  # so that class_path can name the user's own modules
     _CLI(
         ChunkedLMModule,

@@ -1,16 +1,21 @@
+import importlib.util
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
 torch.set_num_threads(1)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +37,23 @@ def backend(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["upcast", "native"])
+def half_matmuls(request, monkeypatch):
+    """Run half precision as a CPU without the hardware does, and as a GPU does."""
+    from dataclasses import replace
+
+    from lit_chunkce.ops import device
+
+    dtypes = (torch.bfloat16, torch.float16) if request.param == "native" else ()
+    for kind in ("cpu", "cpu_bf16"):
+        described = replace(device.DEVICES[kind], half_dtypes=dtypes, float32_out=bool(dtypes))
+        monkeypatch.setitem(device.DEVICES, kind, described)
+    addmm = torch.addmm
+
+    def addmm_into_float32(total, left, right, *, out_dtype=None, **kwargs):  # the CPU lacks out_dtype
+        return addmm(total, left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype), **kwargs)
+
+    monkeypatch.setattr(torch, "addmm", addmm_into_float32)
+    return request.param

@@ -68,7 +68,7 @@ class ProfilerProbe(Probe):
     def lap(self) -> tuple[int, int]:
         self.stop()
         peak = level = self._current
-        for _, address, size in sorted(_allocations(self._profile.kineto_results.experimental_event_tree())):
+        for _, address, size in sorted(_allocations(self._events.experimental_event_tree())):
             if size > 0:
                 self._newer[address] = size
             level += size if size > 0 else -self._newer.pop(address, 0)
@@ -87,7 +87,16 @@ class ProfilerProbe(Probe):
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines each time
         self._running = contextlib.ExitStack()
         self._running.enter_context(_without_allocator_warning())
-        self._profile: Any = self._running.enter_context(torch.autograd.profiler.profile(profile_memory=True))
+        # Below the profiler's class, because recording every operation too would double a small step's time.
+        autograd: Any = torch.autograd
+        config = autograd.profiler.profile(profile_memory=True).config()
+        activities = {autograd.ProfilerActivity.CPU}
+        autograd._prepare_profiler(config, activities)
+        autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.TORCHSCRIPT_FUNCTION})
+        self._running.callback(self._collect)
+
+    def _collect(self) -> None:
+        self._events: Any = torch._C._autograd._disable_profiler()
 
 
 class PollingProbe(Probe):

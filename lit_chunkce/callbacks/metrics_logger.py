@@ -167,7 +167,7 @@ class MetricsLogger(Callback):
         on_step = key.startswith("train/")
         module.log(
             key, value.float(), prog_bar=prog_bar, on_step=on_step, on_epoch=not on_step, sync_dist=not on_step,
-            reduce_fx="max", batch_size=1,
+            reduce_fx="max", batch_size=1, add_dataloader_idx=False,
         )  # fmt: skip
 
 

@@ -15,6 +15,7 @@ from lit_chunkce.heads.run import forward_replaced, is_under_fsdp
 from lit_chunkce.heads.stand_in import standing_in
 from lit_chunkce.heads.steps import replay
 from lit_chunkce.heads.task import OpenHead
+from lit_chunkce.heads.ties import find_ties
 from lit_chunkce.ops.options import LossOptions, check_integer
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,6 +44,7 @@ def chunk_head(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
     core = unwrap(model)
     forward = ChunkedForward(core, head_paths(core, head), LossOptions(**loss_options), label_argument, causal)
+    forward.ties = find_ties(core)
     for part in core.modules():
         if part is not core and installed_forward(part) is not None:
             unchunk_head(part)

@@ -44,7 +44,7 @@ def head_at(model: nn.Module, path: str) -> nn.Module:
 
 def head_paths(model: nn.Module, head: str | nn.Module | None) -> tuple[str, ...]:
     """Every path under which the model holds its head."""
-    modules = list(_walk(model))
+    modules = list(walk(model))
     if isinstance(head, str):
         # PEFT puts a prefix on every path.
         prefixed = [path for path, _ in modules if path == f"base_model.model.{head}"]
@@ -71,11 +71,11 @@ def output_width(head: nn.Module) -> int | None:
     return max(max(shape) for shape in shapes) if shapes else None
 
 
-def _walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in unwrap(module)._modules.items():
         if child is not None:
             yield prefix + name, unwrap(child)
-            yield from _walk(child, f"{prefix}{name}.")
+            yield from walk(child, f"{prefix}{name}.")
 
 
 def _guess(model: Any, modules: list[tuple[str, nn.Module]]) -> nn.Module:

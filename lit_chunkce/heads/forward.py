@@ -14,6 +14,7 @@ from lit_chunkce.heads.output import ChunkedOutput, build_output
 from lit_chunkce.heads.session import OtherIgnoreIndex, Session
 from lit_chunkce.heads.stand_in import standing_in
 from lit_chunkce.heads.task import OpenHead, Task
+from lit_chunkce.heads.ties import Ties, check_ties
 from lit_chunkce.ops.options import LossOptions
 
 REQUEST = "chunked_request"
@@ -46,6 +47,7 @@ class ChunkedForward:
         previous = model.__dict__.get("forward")
         self.previous: Callable[..., Any] | None = previous.previous if isinstance(previous, type(self)) else previous
         self.info = HeadInfo(paths[0])
+        self.ties: Ties = []
         self.own_ignore_index = options.ignore_index
 
         parameters = inspect.signature(self.__wrapped__).parameters
@@ -92,6 +94,7 @@ class ChunkedForward:
 
     @torch._disable_dynamo
     def _start(self, task: Task, request: Request, kwargs: dict[str, Any]) -> Session:
+        check_ties(self.model, self.ties)
         labels, shifted = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
         if self.label_argument not in (None, "labels") and (own := kwargs.pop(self.label_argument, None)) is not None:
             shifted = own

@@ -115,6 +115,8 @@ class Placeholder:
     @torch._disable_dynamo
     def _apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recording = self.recording
+        if name == "is_contiguous":
+            return True
         if name in ("contiguous", "clone"):
             return self if name == "contiguous" else Placeholder(recording)
         if name in _CASTS and args[0] is self:

@@ -51,7 +51,7 @@ def fold(steps: tuple[Step, ...], words: int) -> Folded | None:
         logits_first = step.args[0] is LOGITS
         if step.name == "cast":
             continue
-        if step.kwargs or len(others) > 1:
+        if step.kwargs or len(others) > 1 or len(step.args) - len(others) > 1:
             return None
         number = _number(others[0]) if others else None
         if step.name == "keep_words":

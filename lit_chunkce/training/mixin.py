@@ -12,6 +12,7 @@ from lit_chunkce.heads.forward import ChunkedForward, HeadInfo, Request, result_
 from lit_chunkce.heads.labels import as_mapping
 from lit_chunkce.heads.run import forward_replaced
 from lit_chunkce.heads.task import Task
+from lit_chunkce.heads.ties import Ties, check_ties, find_ties
 from lit_chunkce.ops.options import LossOptions, check_integer
 from lit_chunkce.training import scoring
 from lit_chunkce.training.step_tracker import Scored, StepTracker
@@ -37,6 +38,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
     _scored: list[Scored] | None = None
     _last_pass: HeadInfo | None = None
     _own_ignore_index: int | None = None
+    _ties: Ties | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -74,6 +76,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
             options: Loss options for this call only.
         """
         batch = as_mapping(batch)
+        check_ties(self, self._ties or [])
         fields: dict[str, Any] = {"token_weights": batch.get("token_weights")}
         if teacher is not None:
             fields["distillation"] = {name: options.pop(name) for name in _DISTILLATION if name in options}
@@ -121,6 +124,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         callbacks: list[Callback] | None = getattr(trainer, "callbacks", None)
         if callbacks is not None:
+            self._ties = self._ties or find_ties(self)  # before any strategy shards the model
             present = {type(callback) for callback in callbacks}
             callbacks[:0] = [kind() for kind in self._callback_types() if kind not in present]
 

@@ -1,0 +1,96 @@
+"""Other ways to get the same loss, and the bare matmuls that bound them all."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def plain(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), labels)
+
+
+def _summed(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction="sum")
+
+
+def list_of_chunks(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """lit-gpt's way: all chunks of 128 tokens stay alive, and only the backward spike shrinks."""
+    chunks = [F.linear(part, weight) for part in hidden.split(128)]
+    sums = [F.cross_entropy(z.float(), y, reduction="sum") for z, y in zip(chunks, labels.split(128), strict=True)]
+    return torch.stack(sums).sum() / (labels != -100).sum()
+
+
+def drop_then_checkpoint(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """TRL's way: drop the ignored tokens, and recompute each chunk of 256 in backward."""
+    counted = labels != -100
+    chunks = zip(hidden[counted].split(256), labels[counted].split(256), strict=True)
+    return (
+        torch.stack([checkpoint(_summed, h, weight, y, use_reentrant=False) for h, y in chunks]).sum() / counted.sum()
+    )
+
+
+def torch_chunked(**options: int) -> Loss:
+    settings = torch.nn.LinearCrossEntropyOptions(**options, **({"chunking_method": None} if options else {}))
+    return lambda hidden, weight, labels: F.linear_cross_entropy(hidden, weight, labels, options=settings)
+
+
+def available(device: str, chunk_sizes: tuple[int, ...]) -> dict[str, Loss]:
+    """The peers that this installation has."""
+    peers: dict[str, Loss] = {
+        "plain": plain,
+        "list of chunks": list_of_chunks,
+        "drop, checkpoint": drop_then_checkpoint,
+    }
+    if hasattr(torch.nn, "LinearCrossEntropyOptions"):
+        peers["F.linear_cross_entropy"] = torch_chunked()
+        for size in chunk_sizes:
+            peers[f"F.linear_cross_entropy, chunk {size}"] = torch_chunked(batch_chunk_size=size)
+    peers["torch.compile"] = torch.compile(plain, dynamic=False)
+    if device == "cuda":
+        with contextlib.suppress(ImportError):
+            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+            liger = LigerFusedLinearCrossEntropyLoss()
+            peers["Liger"] = lambda hidden, weight, labels: liger(weight, hidden, labels)
+        with contextlib.suppress(ImportError):
+            from cut_cross_entropy import linear_cross_entropy
+
+            peers["Cut Cross-Entropy (filters small gradients)"] = linear_cross_entropy
+    return peers
+
+
+def bare_matmuls(
+    hidden: Tensor,
+    weight: Tensor,
+    *,
+    logits: int,
+    to_hidden: bool,
+    to_weight: bool,
+    rows: int,
+    tile: int,
+    word_major: bool,
+) -> None:
+    """Only the matmuls of an exact method, with their results allocated. ``logits`` counts the forward ones."""
+    hidden_grad = torch.zeros_like(hidden) if to_hidden else None
+    weight_grad = torch.zeros_like(weight) if to_weight else None
+    buffer = hidden.new_empty(min(rows, len(hidden)) * min(tile, len(weight)))
+    for start in range(0, len(hidden), rows):
+        h = hidden[start : start + rows]
+        for first in range(0, len(weight), tile):
+            w, flat = weight[first : first + tile], buffer[: len(h) * len(weight[first : first + tile])]
+            for _ in range(logits):
+                z = (
+                    torch.mm(w, h.T, out=flat.view(len(w), -1)).T
+                    if word_major
+                    else torch.mm(h, w.T, out=flat.view(len(h), -1))
+                )
+            if hidden_grad is not None:
+                hidden_grad[start : start + rows].addmm_(z, w)
+            if weight_grad is not None:
+                weight_grad[first : first + tile].addmm_(z.T, h)

@@ -1,0 +1,31 @@
+# Fine-tune a pretrained model on your files. It needs the hf extra.
+#   lightning fit --config finetune --data.sources '{"chat": "chat.jsonl", "notes": "notes/"}'
+# Add --model.model.lora_rank 16 for LoRA, and --model.model.name for another model or a folder.
+config_version: 1
+seed_everything: 0
+model:
+  model:
+    class_path: lit_chunkce.load_pretrained
+    init_args: {name: HuggingFaceTB/SmolLM2-135M, lora_rank: 0}
+  learning_rate: 5.0e-5
+data:
+  class_path: lit_chunkce.TextDataModule
+  init_args: {seq_len: 1024, batch_size: 1}
+trainer:
+  accelerator: auto
+  devices: 1
+  max_epochs: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  gradient_clip_val: 1.0
+  enable_model_summary: false
+  default_root_dir: runs
+  logger:
+    class_path: lightning.pytorch.loggers.CSVLogger
+    init_args: {save_dir: runs, name: finetune, flush_logs_every_n_steps: 10}
+  callbacks:
+    - class_path: lightning.pytorch.callbacks.TQDMProgressBar
+    - class_path: lit_chunkce.BackwardMemoryMonitor
+      init_args: {every_n_steps: 10}
+    - class_path: lit_chunkce.RunSummary
+    - class_path: lit_chunkce.SavePretrained

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.distributed import cases
+from tests.distributed.pool import Pool
+
+
+@pytest.fixture(scope="module")
+def pools(tmp_path_factory):
+    made = {size: Pool(size, tmp_path_factory.mktemp("ranks")) for size in (2, 4)}
+    yield made
+    for pool in made.values():
+        pool.close()
+
+
+LAYOUTS = [("ddp", "tied"), ("fsdp1", "tied"), ("fsdp1", "own"), ("fsdp2", "root"), ("fsdp2", "own"), ("fsdp2", "tied")]
+
+
+@pytest.mark.parametrize(("strategy", "layout"), LAYOUTS)
+@pytest.mark.parametrize(("style", "accumulate"), [("subclass", 2), ("model", 2), ("model", 1)])
+def test_trainer(pools, strategy, layout, style, accumulate):
+    pools[2].run(cases.trainer_data_parallel, strategy, layout, style, accumulate)
+
+
+@pytest.mark.parametrize(("strategy", "layout"), LAYOUTS)
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_fabric(pools, strategy, layout, recomputed):
+    pools[2].run(cases.fabric_data_parallel, strategy, layout, recomputed)
+
+
+@pytest.mark.parametrize("form", ["dtensor", "plain"])
+def test_vocabulary_parallel(pools, form, backend):
+    pools[2].run(cases.vocabulary_parallel, form, backend, 71)
+
+
+@pytest.mark.parametrize("layout", ["shard", "replicate"])
+@pytest.mark.parametrize("local_output", [True, False])
+def test_column_parallel_head(pools, layout, local_output):
+    pools[2].run(cases.column_parallel_head, layout, local_output)
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["gathered_once_a_step", "a_sharded_weight_is_refused", "logprobs_and_distillation_under_fsdp2", "untied_head_is_refused",
+     "split_sequences", "metrics_and_memory", "whitening", "retrieval_example"],
+)  # fmt: skip
+def test_on_two_ranks(pools, case):
+    pools[2].run(getattr(cases, case))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_a_killed_run_resumes_to_the_same_weights(pools, tmp_path, strategy):
+    texts = [f"document {number} counts {list(range(number))}" for number in range(20)]
+    (tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, vocab_size=300, show_progress=False)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    pools[2].run(cases.resume, strategy, str(tmp_path))
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_tensor_parallel_training(pools, ranks):
+    pools[ranks].run(cases.tensor_parallel_training, ranks // 2)
+
+
+def test_sampled_gradients_on_a_two_by_two_mesh(pools):
+    pools[4].run(cases.sampled_gradients_under_sharding)
+
+
+def test_a_shard_without_words(pools):
+    pools[4].run(cases.vocabulary_parallel, "dtensor", "torch", 5)

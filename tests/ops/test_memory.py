@@ -1,0 +1,61 @@
+"""The budget, measured by the profiler, which also sees the temporaries inside torch's kernels."""
+
+import pytest
+import torch
+
+from benchmarks.measure import MIB, peak_bytes
+from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
+from tests import reference as ref
+
+WIDTH, WORDS, BUDGET = 32, 3001, 2 * MIB
+PER_TOKEN = 320  # bytes: the few numbers kept for each token
+
+
+def distil(kind):
+    return lambda h, w, y, **k: distillation_loss(
+        h, w, h.detach(), w.detach(), y, divergence=kind, hard_label_weight=0.5, **k
+    )
+
+
+LOSSES = {
+    "mean": linear_cross_entropy,
+    "none": lambda *a, **k: linear_cross_entropy(*a, reduction="none", **k).sum(),
+    "options": lambda *a, **k: linear_cross_entropy(
+        *a, softcap=5.0, label_smoothing=0.1, return_stats=True, extra_stats=("rank", "entropy"), **k
+    )[0],
+    "entropy": lambda *a, **k: sum(token_logprobs(*a, return_entropy=True, softcap=5.0, **k)).sum(),
+    "jsd": distil("jsd"),
+    "sampled": lambda *a, **k: linear_cross_entropy(*a, gradient_tolerance=0.3, **k),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("trained", [True, False])
+def test_the_budget_is_kept(name, dtype, trained):
+    hidden, weight, labels = ref.problem(400, WIDTH, WORDS, dtype, ignored=0.1)
+    weight.requires_grad_(trained)
+    peak = peak_bytes(lambda: LOSSES[name](hidden, weight, labels, memory_budget=BUDGET).backward())
+    gradients = (hidden.numel() + weight.numel() * trained) * (4 if dtype == torch.float32 else 6)
+    assert peak - gradients - PER_TOKEN * 400 <= BUDGET
+
+
+def test_scratch_is_the_same_at_ten_times_the_tokens_even_for_a_slice():
+    def scratch(tokens):
+        hidden, weight, labels = ref.problem((2, tokens // 2 + 1), 256, 128, torch.float32, ignored=0)
+        with torch.no_grad():
+            return peak_bytes(lambda: linear_cross_entropy(hidden[:, :-1], weight, labels[:, 1:]))
+
+    assert scratch(5120) - scratch(512) <= PER_TOKEN * 5120
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_allocates_neither_logits_nor_gradients(mode):
+    hidden, weight, labels = ref.problem(64, 128, 40_000, torch.float32, ignored=0)
+    with mode():
+        assert peak_bytes(lambda: linear_cross_entropy(hidden, weight, labels)) < 64 * 40_000 * 4 / 4
+
+
+def test_given_logits_are_not_copied():
+    logits, targets = torch.randn(2, 513, WORDS, requires_grad=True), torch.randint(WORDS, (2, 512))
+    assert peak_bytes(lambda: chunked_cross_entropy(logits[:, :-1], targets)) < logits.numel() * 4 / 3

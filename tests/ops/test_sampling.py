@@ -1,0 +1,92 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lit_chunkce import linear_cross_entropy, set_sampling_step
+from lit_chunkce.ops.device import DEVICES
+from tests import reference as ref
+
+
+def zipf_problem(tokens=24, words=600):
+    """A long tail of rare words, and operands with large means, as in a trained model."""
+    hidden, weight, _ = ref.problem(tokens, 8, words)
+    bias = (-1.5 * torch.arange(1, words + 1).double().log()).requires_grad_()
+    hidden, weight = (hidden.detach() / 2 + 0.3).requires_grad_(), (weight.detach() + 0.5).requires_grad_()
+    return hidden, weight, bias, torch.multinomial(ref.plain_logits(hidden, weight, bias).softmax(1), 1)[:, 0]
+
+
+def gradients(problem, loss=linear_cross_entropy, **options):
+    hidden, weight, bias, labels = problem
+    return ref.with_gradients(loss(hidden, weight, labels, bias=bias, **options), hidden, weight, bias)
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def host_branch(request, monkeypatch):
+    for kind in ("cpu", "cpu_bf16"):
+        monkeypatch.setitem(DEVICES, kind, replace(DEVICES[kind], accelerator=request.param == "accelerator"))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"softcap": 30.0, "label_smoothing": 0.05, "z_loss": 0.01, "token_weights": torch.arange(24.0)}]
+)
+def test_it_is_unbiased_for_rare_words_too(host_branch, monkeypatch, options):
+    problem, draws = zipf_problem(), 400
+    # A chunk's sample depends on one uniform number. Spreading those evenly leaves less chance in the mean.
+    offsets = iter(((torch.arange(draws) + torch.rand(draws)) / draws).repeat_interleave(2).tolist())
+    monkeypatch.setattr(torch, "rand", lambda *args, **kwargs: next(offsets))
+    exact = gradients(problem, ref.plain_loss, **options)
+    samples = [gradients(problem, gradient_tolerance=0.05, chunk_size=12, **options) for _ in range(draws)]
+    assert_close([samples[0][0], samples[0][3]], [exact[0], exact[3]])  # the loss and the bias gradient are exact
+    for index, part in ((1, slice(None)), (2, slice(None)), (2, slice(400, None))):
+        errors = torch.stack([sample[index][part] - exact[index][part] for sample in samples])
+        one_draw = errors.square().sum((1, 2)).mean().sqrt()
+        assert one_draw > 1e-6 * exact[index][part].norm()
+        assert errors.mean(0).norm() < 0.5 * one_draw / draws**0.5  # a bias would not fall with more draws
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_the_error_follows_the_tolerance(backend, host_branch, trained):
+    problem = zipf_problem()
+    problem[1].requires_grad_(trained)
+    problem[2].requires_grad_(trained)
+    exact, found = gradients(problem, ref.plain_loss), gradients(problem, gradient_tolerance=0.03, backend=backend)
+    for ours, truth in zip(found[1:3], exact[1:3], strict=True):
+        assert 0.003 < ref.relative_error(ours, truth) < 0.045
+
+
+def test_draws_follow_the_seed_and_leave_torchs_stream_alone():
+    problem = zipf_problem()
+
+    def two_draws(seed, step):
+        torch.manual_seed(seed)
+        set_sampling_step(step)
+        state = torch.get_rng_state()
+        drawn = torch.stack([gradients(problem, gradient_tolerance=0.05)[1] for _ in range(2)])
+        assert torch.equal(state, torch.get_rng_state())
+        return drawn
+
+    first = two_draws(1, 7)
+    assert not torch.equal(first[0], first[1])
+    assert torch.equal(first, two_draws(1, 7))
+    assert not torch.equal(first, two_draws(2, 7))
+    assert not torch.equal(first, two_draws(1, 8))
+
+
+@pytest.mark.parametrize(
+    "options", [{"gradient_tolerance": 1e-6}, {"gradient_tolerance": 0.05, "vocab_size": 600, "logit_scale": 0.0}]
+)
+def test_it_is_exact_where_sampling_would_not_pay(host_branch, options):
+    problem = zipf_problem()
+    plain = {name: value for name, value in options.items() if name != "gradient_tolerance"}
+    assert_close(gradients(problem, chunk_size=10, **options), gradients(problem, ref.plain_loss, **plain))
+
+
+def test_a_later_chunk_may_turn_exact():
+    hidden, weight, bias, labels = zipf_problem()
+    sharp = torch.cat([hidden.detach()[:12] * 40, hidden.detach()[12:]]).requires_grad_()
+    problem = (sharp, weight, bias, labels)
+    found, exact = gradients(problem, gradient_tolerance=1e-4, chunk_size=12), gradients(problem, ref.plain_loss)
+    assert 1e-9 < ref.relative_error(found[2], exact[2]) < 3e-4
+    assert_close([found[1][12:], found[3]], [exact[1][12:], exact[3]])
