@@ -6,7 +6,6 @@ python -m benchmarks.loss [--rounds 3] [CASE ...]
 import argparse
 import functools
 import itertools
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.measure import MIB, interleave, peak_bytes, ratio, seconds, table
+from benchmarks.measure import interleave, report
 from lit_chunkce import linear_cross_entropy
 
 
@@ -67,34 +66,6 @@ def fastest_bare(hidden: Tensor, weight: Tensor, device: str, **work: int) -> Ca
     return functools.partial(variants[int(min(times, key=lambda i: min(times[i])))], hidden, weight)
 
 
-def report(runs: dict[str, Callable[[], object]], gradient_bytes: int, rounds: int, device: str) -> str:
-    """The first run is the reference. Each starts with a run that warms it up and gives its memory."""
-    peaks, failed = {}, []
-    for name, run in list(runs.items()):
-        try:
-            if device == "cuda" or "compile" in name:
-                seconds(run, device)
-            if device == "cuda" or "bare" not in name:
-                peaks[name] = peak_bytes(run, device)
-        except Exception as error:
-            if name == "lit_chunkce":
-                raise
-            failed.append([name, f"failed: {type(error).__name__}", "", "", ""])
-            del runs[name]
-    times = interleave(runs, rounds, device)
-    reference = next(iter(times.values()))
-    rows = [
-        [name, f"{statistics.median(taken) * 1000:,.1f}", ratio(taken, reference)]
-        + (
-            [f"{peaks[name] / MIB:,.0f}", f"{max(0, peaks[name] - gradient_bytes) / MIB:,.0f}"]
-            if name in peaks
-            else ["", ""]
-        )
-        for name, taken in times.items()
-    ]
-    return table(["Method", "ms", "x bare (range)", "Peak MiB", "Scratch MiB"], rows + failed)
-
-
 def run_case(case: Case, rounds: int, device: str = "cpu") -> str:
     hidden, weight, labels = inputs = make_inputs(case, device)
     work = {"logits": 1, "to_hidden": hidden.requires_grad, "to_weight": weight.requires_grad}
@@ -131,6 +102,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    step(linear_cross_entropy, *make_inputs(Case(8, 8, 8), "cpu"))()  # the first call imports parts of torch
     for name in args.cases:
         print(f"\n{name}: {CASES[name]}\n\n{run_case(CASES[name], args.rounds)}", flush=True)
 

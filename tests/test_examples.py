@@ -14,7 +14,7 @@ def test_subclass():
 def test_existing_trainer():
     logged = existing_trainer.main()
     assert logged["val/accuracy/letters"] == 1 > logged["val/accuracy/digits"]  # "1" has two successors
-    assert math.log2(logged["val/perplexity"]) == pytest.approx(logged["val/bits_per_byte"], rel=1e-4)
+    assert math.log2(logged["val/perplexity"]) == pytest.approx(logged["val/bits_per_byte"].item(), rel=1e-4)
 
 
 def test_memory_picture(tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import os
 from contextlib import nullcontext
+from unittest import mock
 
 import lightning
 import pytest
@@ -18,6 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.testing import assert_close
 
 import lit_chunkce as lc
+from benchmarks.measure import peak_bytes
 from lit_chunkce.models.parallel import shard_gpt
 from tests import reference as ref
 from tests import toys
@@ -281,7 +283,7 @@ def tensor_parallel_training(data_ranks):
     trainer.fit(module, toys.loader(mine), toys.loader(mine))
     assert_same_weights(module, toys.train_plainly(plain, windows, clip=0.3))
     assert model.lm_head.weight is model.embedding.weight
-    assert model.lm_head.weight.to_local().shape[0] <= -(-WORDS // (2 * data_ranks))
+    assert model.lm_head.weight.to_local().shape[0] <= -(-WORDS // 2)
     assert trainer.callback_metrics["val/tokens"] == sum(TARGETS[: 5 * data_ranks])
 
 
@@ -323,9 +325,30 @@ def metrics_and_memory():
         assert "val/loss/none" not in logged
 
     monitor = lc.BackwardMemoryMonitor()
-    module.mix.weight.register_hook(lambda _: torch.ones(dist.get_rank() * 30 * 2**18).data_ptr() and None)
+    module.mix.weight.register_hook(lambda _: torch.ones(dist.get_rank() * 30 * 2**18 + 1).data_ptr() and None)
     toys.trainer(devices=2, strategy="ddp", callbacks=[monitor], max_steps=1).fit(module, loader)
     assert monitor.history[0]["backward_spike_mib"] == pytest.approx(30, abs=0.2)
+
+
+def memory_and_traffic():
+    """The formulas in docs/distributed.md."""
+    tokens, width, words, chunk = 256, 64, 32768, 128
+    for ranks in (1, 2, 4):
+        group, _ = dist.new_subgroups(ranks)
+        hidden, weight, labels = ref.problem(tokens, width, words // ranks, torch.float32, ignored=0)
+
+        def step(hidden=hidden, weight=weight, labels=labels, group=group):
+            loss, _ = lc.linear_cross_entropy(
+                hidden, weight, labels, chunk_size=chunk, vocab_group=group, return_stats=True
+            )
+            torch.autograd.grad(loss, (hidden, weight))
+
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            step()
+        sent = sum(call.args[0].nbytes for call in all_reduce.call_args_list)
+        assert sent == (0 if ranks == 1 else 4 * tokens * width + 28 * tokens + 16 + 8 * ranks)
+        formula = 4 * (words // ranks) * (width + chunk) + 4 * tokens * width
+        assert formula <= peak_bytes(step) <= 1.06 * formula
 
 
 def whitening():

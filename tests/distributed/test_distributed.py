@@ -69,5 +69,9 @@ def test_sampled_gradients_on_a_two_by_two_mesh(pools):
     pools[4].run(cases.sampled_gradients_under_sharding)
 
 
+def test_memory_and_traffic_on_one_two_and_four_ranks(pools):
+    pools[4].run(cases.memory_and_traffic)
+
+
 def test_a_shard_without_words(pools):
     pools[4].run(cases.vocabulary_parallel, "dtensor", "torch", 5)
