@@ -28,7 +28,7 @@ def main() -> None:
     runs["with metrics"]()
     times = interleave(runs, 8)
     print(
-        f"{statistics.median(times['loss']):.2f} s for the loss; with metrics x {ratio(times['with metrics'], times['loss'])}"
+        f"loss: {statistics.median(times['loss']):.2f} s; with metrics: x {ratio(times['with metrics'], times['loss'])}"
     )
 
 

@@ -45,7 +45,11 @@ class ChunkedLMHook:
 
     def _prepare(self, model: nn.Module) -> None:
         if find_chunked(model) is None and not any(unwrap(model) is skipped() for skipped in self._skipped):
-            chunk_head(model, **self._arguments)
+            try:
+                chunk_head(model, **self._arguments)
+            except ValueError as error:
+                error.add_note("If this model is not meant to be chunked, call hook.skip(model) before its set-up.")
+                raise
 
 
 class _Hooks:

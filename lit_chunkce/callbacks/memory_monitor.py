@@ -34,7 +34,7 @@ class BackwardMemoryMonitor(Callback):
 
     Args:
         every_n_steps: How often to record, besides the first step. By default the Trainer's ``log_every_n_steps``,
-            and under Fabric every backward.
+            and under Fabric 1.
         spike_factor: Warn about a spike that is this many times the median of the recent ones.
         history_size: How many records ``history`` keeps.
         plot_path: Where to draw the history when training ends. Needs matplotlib.
@@ -89,9 +89,8 @@ class BackwardMemoryMonitor(Callback):
         self._begin(trainer, self.every_n_steps or trainer.log_every_n_steps, batch)
 
     def on_before_forward(self, fabric: Fabric, inputs: Any) -> None:
-        """``ChunkedLMHook`` calls this. Fabric has no batches, so a step runs from a forward to the next backward."""
+        """``ChunkedLMHook`` calls this. Fabric has no batches, so a step starts at a forward."""
         if self._phase != "forward":
-            self._figures = {}
             self._begin(fabric, self.every_n_steps or 1, inputs)
         self._lap("forward_peak_mib")
 
@@ -109,8 +108,9 @@ class BackwardMemoryMonitor(Callback):
         self._phase = "forward"
         if isinstance(trainer, Fabric):
             self._end()
-            self._publish(trainer, _FIGURES[:-1])
-            self._step += 1
+            if trainer.world_size == 1:  # ranks may differ in their number of micro-batches, so they meet later
+                self._publish(trainer, _FIGURES[:-1])
+                self._step += 1
 
     def on_before_optimizer_step(self, trainer: Trainer | Fabric, pl_module: Any, optimizer: Any) -> None:
         if isinstance(trainer, Fabric):
@@ -126,10 +126,14 @@ class BackwardMemoryMonitor(Callback):
         """``ChunkedLMHook`` calls this."""
         self._lap("optimizer_peak_mib")
         self._end()
-        if self._recorded and self.history:
-            worst = self._worst(fabric, {"optimizer_peak_mib": self._figures.get("optimizer_peak_mib", 0.0)})
-            self.history[-1].update(worst)
-            fabric.log_dict({f"memory/{name}": value for name, value in worst.items()}, self.history[-1]["step"])
+        if fabric.world_size > 1:
+            self._publish(fabric, _FIGURES)
+            self._step += 1
+            return
+        figures, self._figures = self._figures, {}
+        if self._recorded and self.history and "optimizer_peak_mib" in figures:
+            self.history[-1]["optimizer_peak_mib"] = figures["optimizer_peak_mib"]
+            fabric.log("memory/optimizer_peak_mib", figures["optimizer_peak_mib"], self.history[-1]["step"])
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._lap("optimizer_peak_mib" if self._phase == "optimizer" else None)

@@ -1,16 +1,16 @@
 """Feed and log the metrics from any LightningModule's steps."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
-from torch.utils.data import DistributedSampler
 from torchmetrics import MetricCollection
 
+from lit_chunkce.callbacks.sampler_padding import real_rows, without_repeat
 from lit_chunkce.heads.labels import Alignment, as_mapping, batch_labels
 from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric
 from lit_chunkce.metrics.per_type import PerType
@@ -19,7 +19,8 @@ from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.stats import TokenStats
 
 Metrics = dict[str, TokenMetric] | list[TokenMetric] | TokenMetric
-_IN_PROGRESS_BAR = ("train/accuracy", "val/loss", "val/accuracy")
+_INPUTS = ("stats", "divergence", *BATCH_FIELDS)
+_IN_PROGRESS_BAR = ("train/loss", "train/accuracy", "val/loss", "val/accuracy")
 
 
 def named_metrics(metrics: Metrics | MetricCollection) -> list[tuple[str, TokenMetric]]:
@@ -62,9 +63,10 @@ class MetricsLogger(Callback):
 
     def __init__(self, metrics: Metrics, causal: bool = True) -> None:
         self.metrics, self.causal = named_metrics(metrics), causal
-        self._running: dict[tuple[str, int], list[tuple[str, TokenMetric]]] = {}
+        self._running: dict[tuple[str, int], tuple[set[str], list[tuple[str, TokenMetric]]]] = {}
         self._silent_stages: set[str] = set()
         self._first_step = 0
+        self._train_keys: set[str] = set()
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._running.clear()
@@ -75,6 +77,7 @@ class MetricsLogger(Callback):
         self._first_step = steps_done(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._withdraw_train_keys(trainer)
         step = steps_done(trainer)
         batches_left = trainer.num_training_batches - batch_idx
         is_last = step + 1 == trainer.max_steps or batches_left <= trainer.accumulate_grad_batches
@@ -87,13 +90,13 @@ class MetricsLogger(Callback):
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if not trainer.sanity_checking:
-            rows = _real_rows(trainer, batch_idx, dataloader_idx)
+            rows = real_rows(trainer, batch_idx, dataloader_idx)
             self._update("val", dataloader_idx, pl_module, outputs, batch, rows)
 
     def on_test_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._update("test", dataloader_idx, pl_module, outputs, batch, _real_rows(trainer, batch_idx, dataloader_idx))
+        self._update("test", dataloader_idx, pl_module, outputs, batch, real_rows(trainer, batch_idx, dataloader_idx))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._log_stage("val", pl_module, len(trainer.num_val_batches))
@@ -101,9 +104,8 @@ class MetricsLogger(Callback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._log_stage("test", pl_module, len(trainer.num_test_batches))
 
-    def _metrics_for(
-        self, stage: str, module: Any, stats: TokenStats, batch: Mapping[str, Any]
-    ) -> list[tuple[str, TokenMetric]]:
+    def _metrics_for(self, stage: str, module: Any, offered: set[str]) -> list[tuple[str, TokenMetric]]:
+        """``offered`` names those of ``_INPUTS`` that a first batch had."""
         return self.metrics
 
     def _extra_stats(self) -> tuple[str, ...]:
@@ -140,34 +142,52 @@ class MetricsLogger(Callback):
     def _update(self, stage: str, loader: int, module: Any, outputs: Any, batch: Any, rows: int | None = None) -> None:
         for stats, source in self._find_stats(stage, module, outputs, batch):
             fields = source if isinstance(source, Mapping) else {}
-            if (stage, loader) not in self._running:
-                chosen = self._metrics_for(stage, module, stats, fields)
-                self._running[stage, loader] = [(name, _fresh(metric, module)) for name, metric in chosen]
-            if rows is not None and stats.mask.ndim > 1 and stats.mask.shape[0] == rows + 1:
-                stats = stats.map(torch.clone)
-                stats.mask[rows:] = False
             given = {name: fields[name] for name in BATCH_FIELDS if fields.get(name) is not None}
-            for _, metric in self._running[stage, loader]:
-                metric.update(stats, **given)
+            if (stage, loader) not in self._running:
+                offered = {"stats", *given, *(() if stats.divergence is None else ("divergence",))}
+                chosen = self._metrics_for(stage, module, offered)
+                self._running[stage, loader] = offered, [(name, _fresh(metric, module)) for name, metric in chosen]
+            for _, metric in self._running[stage, loader][1]:
+                metric.update(stats if rows is None else without_repeat(stats, rows), **given)
 
     def _log_stage(self, stage: str, module: LightningModule, loaders: int) -> None:
         for loader in range(loaders):
             suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
-            for name, metric in self._running.pop((stage, loader), ()):
-                result = metric.compute()
-                by_type = isinstance(result, dict)
-                for part, value in result.items() if by_type else [("", result)]:
-                    key = f"{stage}/{name}/{part}" if by_type else f"{stage}/{name}"
-                    # NaN means that no token counted, but a NaN loss must show.
-                    if not math.isnan(value) or (name == "loss" and not by_type):
-                        self._log(module, key + suffix, value, prog_bar=key in _IN_PROGRESS_BAR)
+            for name, metric in self._agreed_metrics(stage, loader, module):
+                with metric.sync_context(process_group=metric.process_group):
+                    sums = metric.sums.cpu()
+                for part, value in metric.counted_values(sums).items():
+                    key = f"{stage}/{name}/{part}" if part else f"{stage}/{name}"
+                    self._log(module, key + suffix, value, prog_bar=key in _IN_PROGRESS_BAR)
+
+    def _agreed_metrics(self, stage: str, loader: int, module: LightningModule) -> list[tuple[str, TokenMetric]]:
+        """Every rank must sync the same metrics, even one that had no batch, or a batch without some field."""
+        offered, running = self._running.pop((stage, loader), (set(), []))
+        if not (dist.is_available() and dist.is_initialized()):
+            return running
+        flags = torch.tensor([int(name in offered) for name in _INPUTS], device=module.device)
+        dist.all_reduce(flags)
+        anywhere = {name for name, count in zip(_INPUTS, flags.tolist(), strict=True) if count}
+        mine = {(name, type(metric)): metric for name, metric in running}
+        return [
+            (name, mine[name, type(metric)] if (name, type(metric)) in mine else _fresh(metric, module))
+            for name, metric in (self._metrics_for(stage, module, anywhere) if anywhere else [])
+        ]
+
+    def _withdraw_train_keys(self, trainer: Trainer) -> None:
+        """Lightning writes a key's last value again at every logged step, even when that type had no tokens in it."""
+        results = trainer._results
+        while results is not None and self._train_keys:
+            results.pop(f"on_train_batch_end.{self._train_keys.pop()}", None)
 
     def _log(self, module: LightningModule, key: str, value: Tensor, prog_bar: bool) -> None:
         # Every rank has the same value. Lightning warns unless an epoch's value is synced, and "max" cannot round it.
         on_step = key.startswith("train/")
+        if on_step:
+            self._train_keys.add(key)
         module.log(
-            key, value.float(), prog_bar=prog_bar, on_step=on_step, on_epoch=not on_step, sync_dist=not on_step,
-            reduce_fx="max", batch_size=1, add_dataloader_idx=False,
+            key, value.float().to(module.device), prog_bar=prog_bar, on_step=on_step, on_epoch=not on_step,
+            sync_dist=not on_step, reduce_fx="max", batch_size=1, add_dataloader_idx=False,
         )  # fmt: skip
 
 
@@ -183,17 +203,3 @@ def _fresh(metric: TokenMetric, module: LightningModule) -> TokenMetric:
     if copy.process_group is None and mesh is not None and "data_parallel" in (mesh.mesh_dim_names or ()):
         copy.process_group = mesh["data_parallel"].get_group()
     return copy
-
-
-def _real_rows(trainer: Trainer, batch_index: int, loader_index: int) -> int | None:
-    """The rows before a DistributedSampler's repeat of a sample, which evens out the ranks. None if there is none."""
-    loop: Any = trainer._evaluation_loop
-    loader = loop._combined_loader.flattened[loader_index]
-    sampler: Any = getattr(loader, "sampler", None)
-    size: int | None = getattr(loader, "batch_size", None)
-    if not isinstance(sampler, DistributedSampler) or sampler.drop_last or not size:
-        return None
-    dataset: Any = sampler.dataset
-    last = len(sampler) - 1
-    repeats = last * sampler.num_replicas + sampler.rank >= len(dataset)
-    return last % size if repeats and batch_index == last // size else None

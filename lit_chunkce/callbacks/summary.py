@@ -21,6 +21,9 @@ class RunSummary(Callback):
         for scored in getattr(pl_module, "_scored", None) or ():
             self._tokens = max(self._tokens, scored.stats.mask.numel())
 
+        if 0 < trainer.max_steps <= trainer.global_step:
+            trainer.should_stop = True  # Lightning then validates once more, so the table describes the final model
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             print("\n".join(["", *self._table(trainer), "", *self._memory(trainer, pl_module), *self._files(trainer)]))

@@ -61,7 +61,7 @@ class Encoder:
 
     def _passages(self, where: str, document: Record | Path) -> Iterator[Passage]:
         if isinstance(document, Path):
-            yield from _cut(read_blocks(document), None)
+            yield from _cut(_with_last_newline(read_blocks(document)), None)
             return
         if document.messages is None:
             text = document.prompt + document.text
@@ -127,6 +127,15 @@ class Encoder:
         if continues and texts[0][:1].isspace() and passage.context[-1].isspace():
             words -= 1
         return np.array([sum(len(text.encode()) for text in texts), sum(map(len, texts)), words], dtype=np.int64)
+
+
+def _with_last_newline(blocks: Iterable[str]) -> Iterator[str]:
+    """Editors differ on whether they end the last line, and that must not change the tokens."""
+    block = "\n"
+    for block in blocks:
+        yield block
+    if not block.endswith("\n"):
+        yield "\n"
 
 
 def _cut(blocks: Iterable[str], spans: list[Span] | None) -> Iterator[Passage]:

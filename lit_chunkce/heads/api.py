@@ -11,6 +11,7 @@ from lit_chunkce.heads.find import head_at, head_paths, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, HeadInfo, Request
 from lit_chunkce.heads.output import placeholders_in
 from lit_chunkce.heads.placeholder import Placeholder
+from lit_chunkce.heads.recompute import evaluating
 from lit_chunkce.heads.run import forward_replaced, is_under_fsdp
 from lit_chunkce.heads.stand_in import standing_in
 from lit_chunkce.heads.steps import replay
@@ -107,14 +108,14 @@ def model_distillation(
 
 
 def open_teacher(teacher: nn.Module, student: ChunkedForward | None, args: Any, kwargs: dict[str, Any]) -> OpenHead:
-    """Run a teacher up to its head."""
+    """Run a teacher up to its head, without dropout."""
     core, request = unwrap(teacher), Request(capture=True, capture_copies=is_under_fsdp(teacher))
     forward = find_chunked(teacher)
     if forward is None:
         same_kind = student is not None and type(student.model) is type(core)
         label_argument = student.label_argument if student is not None and same_kind else None
         forward = ChunkedForward(core, head_paths(core, None), LossOptions(), label_argument, causal=True)
-    with torch.no_grad(), forward_replaced(forward.model, forward):
+    with torch.no_grad(), evaluating(teacher), forward_replaced(forward.model, forward):
         teacher(*args, **kwargs, **{REQUEST: request})
     assert request.captured is not None
     return request.captured
@@ -150,7 +151,12 @@ def chunks_of(model: nn.Module, head: Any, args: Any, kwargs: dict[str, Any], ch
         recording.rows if found else torch.arange(len(hidden), device=hidden.device).view(recording.hidden.shape[:-1])
     )
     options = chunked.options if chunked else LossOptions()
-    return (apply_options(replay(recording.steps, layer(hidden[part])), options) for part in rows.split(chunk_size, -1))
+
+    def logits_at(positions: Tensor) -> Tensor:
+        with recording.autocast():
+            return apply_options(replay(recording.steps, layer(hidden[positions])), options)
+
+    return (logits_at(positions) for positions in rows.split(chunk_size, -1))
 
 
 def apply_options(logits: Tensor, options: LossOptions) -> Tensor:

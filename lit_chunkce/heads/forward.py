@@ -99,7 +99,7 @@ class ChunkedForward:
         if self.label_argument not in (None, "labels") and (own := kwargs.pop(self.label_argument, None)) is not None:
             shifted = own
         needs_shift = shifted is None and self.causal
-        source = "causal" if request.force_shift else "model"
+        source = "causal" if request.force_shift and needs_shift else "model"
         if self.label_argument is None and not (self.takes_labels and needs_shift):
             source = "caller"
         given = labels if shifted is None else shifted

@@ -18,7 +18,7 @@ def as_mapping(batch: Any) -> Mapping[str, Any]:
     if isinstance(batch, (tuple, list)) and len(batch) in (1, 2) and all(isinstance(part, Tensor) for part in batch):
         return dict(zip(("input_ids", "shift_labels"), batch, strict=False))
     raise TypeError(
-        f"A batch must be a mapping with 'input_ids', or an (inputs, targets) pair of tensors; got {type(batch).__name__}."
+        f"A batch must be a mapping with 'input_ids', or a pair of tensors (inputs, targets), not {type(batch)}."
     )
 
 
@@ -103,7 +103,7 @@ def align(label_shape: torch.Size, hidden_shape: torch.Size, shifted: bool) -> A
     return None
 
 
-def infer_alignment(given: Tensor, seen: Tensor, ignore_index: int) -> Alignment | None:
+def infer_alignment(given: Tensor, seen: Tensor, ignore_index: int, may_wait: bool) -> Alignment | None:
     """Read from the labels that a model's own loss used whether it shifted them. None if they do not correspond."""
 
     def fits(candidate: Alignment) -> Tensor:  # the model may ignore more tokens than the caller did
@@ -113,5 +113,6 @@ def infer_alignment(given: Tensor, seen: Tensor, ignore_index: int) -> Alignment
     if alignment is None:
         return None
     alignment.shifted = fits(alignment)
-    plain = given.shape == seen.shape
-    return alignment if plain or fits(alignment) else None
+    if given.shape == seen.shape and not may_wait:
+        return alignment
+    return alignment if fits(alignment) else None

@@ -41,7 +41,11 @@ class Recording:
     word_axis: int  # the vocabulary's place among the dimensions
     dtype: torch.dtype
     device: torch.device
+    autocast_dtype: torch.dtype | None  # at the head's call, which may be inside a block that turns it off
     steps: tuple[Step, ...] = ()
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.hidden.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
 
 
 class Placeholder:

@@ -82,21 +82,26 @@ def is_tokenwise(module: nn.Module, head: OpenHead) -> bool:
     first, second = (torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(hidden) for seed in (0, 1))
     token = (-1,) * (hidden.ndim - 1)
     second[token] = first[token]
-    modes = {part: part.training for part in module.modules()}
-    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) and mode for part, mode in modes.items()):
+    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in module.modules()):
         return False
-    try:
-        module.eval()
-        with torch.no_grad(), _uncached_autocast(hidden.device.type):
-            one, other = head.project(first)[token].float(), head.project(second)[token].float()
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+    with torch.no_grad(), evaluating(module), _uncached_autocast(hidden.device.type):
+        one, other = head.project(first)[token].float(), head.project(second)[token].float()
     one, other = (logits.where(logits.abs() < 1e30, 0) for logits in (one, other))
     if (one - other).norm() > 1e-3 * one.norm():
         return False
     _tokenwise_heads.add(module)
     return True
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def _chunk_size(options: LossOptions, head: OpenHead) -> int:

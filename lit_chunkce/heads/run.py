@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce.heads.column_parallel import first_copy, replicate
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.find import output_width, unwrap
 from lit_chunkce.heads.recompute import is_tokenwise, score_by_recomputing
@@ -52,7 +53,7 @@ def run_head(
         raise unsupported(model_name, "it scales or caps its logits itself, so give neither logit_scale nor softcap.")
     if "_checkpoint_wrapped_module" in {name for wrapper in head.modules() for name in wrapper._modules}:
         raise unsupported(model_name, "its head is wrapped for activation checkpointing, which chunking replaces.")
-    produced: list[Tensor] = []
+    replicated: list[bool] = []
 
     def forward(hidden: Tensor) -> Any:
         opened = _open(model_name, core, own_forward, is_linear, hidden, steps)
@@ -63,17 +64,16 @@ def run_head(
         else:
             run.result = result = _score(model_name, core, opened, labels, task)
             values = result.loss if result.entropy is None else torch.stack([result.loss, result.entropy])
-        produced.extend([values, values.detach().clone()])
-        return _replicate(values, hidden.device_mesh) if is_dtensor(hidden) else values  # type: ignore[attr-defined]
+        replicated.append(is_dtensor(hidden))
+        return replicate(values, hidden) if is_dtensor(hidden) else values
 
-    with forward_replaced(core, forward):
+    with forward_replaced(core, forward), _hooks_only_looking(model_name, {head, core}):
         output = head(hidden)
 
-    foreign_hooks = [hook for hook in core._forward_hooks.values() if not _is_torchs(hook)]
-    if not produced or (foreign_hooks and not _unchanged(output, produced[1])):
-        raise unsupported(model_name, "a hook or wrapper on its head changes the head's output. Do that in the model.")
-    if is_dtensor(output) or output.ndim > produced[0].ndim:
-        output = _First.apply(output.to_local() if is_dtensor(output) else output)
+    if not replicated:
+        raise unsupported(model_name, "calling its head does not run the head's forward.")
+    if replicated[0]:
+        output = first_copy(output)
     if run.result is not None:
         loss, entropy = (output, None) if run.result.entropy is None else output
         run.result = run.result._replace(loss=loss, entropy=entropy)
@@ -125,6 +125,8 @@ def _score(model_name: str, core: nn.Module, head: OpenHead, labels: Tensor, tas
     if head.hidden.shape[:-1] != labels.shape or (teacher and teacher.hidden.shape[:-1] != labels.shape):
         shapes = [tuple(source.hidden.shape) for source in (head, teacher) if source]
         raise ValueError(f"{model_name}: hidden states of shape {shapes} do not match labels of {tuple(labels.shape)}.")
+    if isinstance(options.class_weights, Tensor):  # options are no part of the model, so they did not move with it
+        options = replace(options, class_weights=options.class_weights.to(labels.device, non_blocking=True))
     linear = head.linear if teacher is None or teacher.linear else None
     if linear is not None:
         folded = _with_options(head.folded, task)
@@ -169,43 +171,35 @@ def is_under_fsdp(model: nn.Module) -> bool:
     return any(_is_fsdp_unit(part) or any(mark in part.__dict__ for mark in marks) for part in model.modules())
 
 
-def _is_torchs(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed")
+@contextlib.contextmanager
+def _hooks_only_looking(model_name: str, modules: set[nn.Module]) -> Iterator[None]:
+    """A forward hook that means to change the logits would change the loss instead. Sharding hooks may."""
+
+    def guarded(hook: Callable[..., Any]) -> Callable[..., None]:
+        def call(*arguments: Any) -> None:
+            output = arguments[-1]
+            version = _version_of(output)
+            returned = hook(*arguments)
+            if not (returned is None or returned is output) or version != _version_of(output):
+                raise unsupported(model_name, "a hook on its head changes the head's output. Do that in the model.")
+
+        return call
+
+    foreign = [
+        (module._forward_hooks, key, hook)
+        for module in modules
+        for key, hook in module._forward_hooks.items()
+        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed")
+    ]
+    try:
+        for hooks, key, hook in foreign:
+            hooks[key] = guarded(hook)
+        yield
+    finally:
+        for hooks, key, hook in foreign:
+            if key in hooks:
+                hooks[key] = hook
 
 
-def _unchanged(output: Any, values: Tensor) -> bool:
-    if not isinstance(output, Tensor):
-        return False
-    local = output.to_local() if is_dtensor(output) else output  # type: ignore[attr-defined]
-    found = local[..., 0] if local.ndim > values.ndim else local
-    return found.shape == values.shape and torch.equal(found.to(values).nan_to_num(), values.nan_to_num())
-
-
-def _replicate(values: Tensor, mesh: Any) -> Tensor:
-    """A column-parallel head's hook shards or gathers the last dimension, so give it one copy for each rank."""
-    from torch.distributed.tensor import DTensor, Replicate
-
-    return DTensor.from_local(_Copies.apply(values, mesh.size()), mesh, [Replicate()], run_check=False)
-
-
-class _Copies(torch.autograd.Function):
-    """With ``_First``: every copy carries the whole gradient, so the copies' gradients are not added."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, count: int) -> Tensor:
-        return values[..., None].expand(*values.shape, count).contiguous()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override, unused-ignore]
-        return gradient[..., 0], None
-
-
-class _First(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, copies: Tensor) -> Tensor:
-        ctx.shape = copies.shape
-        return copies[..., 0].clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
-        return gradient[..., None].expand(ctx.shape).contiguous()
+def _version_of(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.labels import Alignment, align, infer_alignment, shift_left
-from lit_chunkce.heads.output import own_loss, placeholders_in
+from lit_chunkce.heads.output import named_parts, own_loss, placeholders_in
 from lit_chunkce.heads.placeholder import Placeholder
 from lit_chunkce.heads.run import HeadRun, run_head
 from lit_chunkce.heads.task import Task
@@ -79,7 +79,7 @@ class Session:
         if self.source == "caller":
             seen = self._place_labels(hidden)
         else:
-            self.alignment = infer_alignment(given, seen, ours)
+            self.alignment = infer_alignment(given, seen, ours, may_wait=not options.static_shapes)
             if self.source == "causal" and self.alignment is not None:
                 seen = torch.where(torch.as_tensor(self.alignment.shifted), seen, shift_left(seen, ours))
                 self.alignment.shifted = True
@@ -102,9 +102,9 @@ class Session:
     def finish(self, output: Any) -> Tensor | None:
         """The model's loss. If it computed none, the head runs now."""
         if self.run is not None:
-            if isinstance(output, (tuple, list)) and any(part is self.loss for part in output if part is not None):
-                return self.loss
             loss = own_loss(output)
+            if isinstance(output, (tuple, list)) and named_parts(output) is None and self.loss is not None:
+                loss = self._loss_in_tuple(output, self.loss)
             if loss is None and self.task.temperature is None and not self.task.capture:
                 raise unsupported(self.name, "it computes a cross-entropy, but returns no 'loss'.")
             return loss  # type: ignore[no-any-return]
@@ -131,6 +131,17 @@ class Session:
     def to_labels(self, per_hidden: Tensor) -> Tensor:
         return per_hidden if self.alignment is None else self.alignment.to_labels(per_hidden)
 
+    def _loss_in_tuple(self, output: Any, ours: Tensor) -> Any:
+        """A tuple does not name its loss. It is the one part that was computed from the cross-entropy."""
+        parts = [part for part in output if isinstance(part, Tensor) and part.numel() == ours.numel()]
+        if len(parts) > 1 and ours.grad_fn is not None:
+            parts = [part for part in parts if _depends_on(part, ours)]
+            if len(parts) != 1:
+                raise unsupported(
+                    self.name, "it is unclear which of its outputs is the loss. Return a dict with 'loss'."
+                )
+        return next((part for part in parts if part is ours), parts[0] if parts else None)
+
     def _place_labels(self, hidden: Tensor) -> Tensor:
         self.alignment = align(self.labels.shape, hidden.shape[:-1], self.needs_shift)
         if self.alignment is None:
@@ -146,8 +157,20 @@ class Session:
             if self.alignment is None:
                 raise unsupported(self.name, "it rearranges its labels, so token_weights cannot follow them.")
             task = replace(task, token_weights=self.alignment.to_hidden(task.token_weights.to(labels.device), 0))
-        self.run = run_head(self.name, self.head, recording.hidden, recording.steps, labels, task)
+        with recording.autocast():
+            self.run = run_head(self.name, self.head, recording.hidden, recording.steps, labels, task)
         return None if self.run.result is None or task.temperature is not None else self.run.result.loss
+
+
+def _depends_on(result: Tensor, source: Tensor) -> bool:
+    pending, seen = [result.grad_fn], {None}
+    while pending:
+        if (node := pending.pop()) is source.grad_fn:
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)  # type: ignore[arg-type]
+            pending += [parent for parent, _ in node.next_functions]
+    return False
 
 
 class _Gathered(Alignment):

@@ -35,8 +35,11 @@ class StandIn(nn.Module):
         self._called = True
         device, leading = hidden.device, hidden.shape[:-1]
         rows = torch.arange(leading.numel(), device=device).view(leading)
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
-        return Placeholder(Recording(self._model_name, self._on_loss, hidden, rows, words, rows.ndim, dtype, device))
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        dtype = autocast or hidden.dtype
+        return Placeholder(
+            Recording(self._model_name, self._on_loss, hidden, rows, words, rows.ndim, dtype, device, autocast)
+        )
 
 
 @contextlib.contextmanager

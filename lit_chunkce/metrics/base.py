@@ -86,6 +86,11 @@ class TokenMetric(Metric):
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         return self._plot(val, ax)
 
+    def counted_values(self, sums: Tensor) -> dict[str, Tensor]:
+        """What to log, by type or under "". It has no entry where nothing counted, and keeps a true NaN."""
+        value = self.value_of(sums)
+        return {"": value} if sums[DENOMINATOR] > 0 or value == 0 else {}
+
     def value_of(self, sums: Tensor) -> Tensor:
         if self.fault and sums[..., FAULTS].any():
             raise ValueError(f"{type(self).__name__}: {self.fault}")
@@ -140,7 +145,8 @@ def integer_field(name: str, fields: Mapping[str, Tensor], stats: TokenStats, me
     if values.shape in (shape[:-1], (*shape[:-1], 1)):
         return values.long().reshape(*shape[:-1], 1), True
     raise ValueError(
-        f"{name} must have shape {tuple(shape[:-1])} (per row) or {tuple(shape)} (per token), got {tuple(values.shape)}."
+        f"{name} must have shape {tuple(shape[:-1])} (per row) or {tuple(shape)} (per token), "
+        f"got {tuple(values.shape)}."
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce.metrics.accuracy import TokenAccuracy
-from lit_chunkce.metrics.base import COLUMNS, FAULTS, TokenMetric, integer_field
+from lit_chunkce.metrics.base import COLUMNS, DENOMINATOR, FAULTS, TokenMetric, integer_field
 from lit_chunkce.ops.stats import TokenStats
 
 
@@ -28,12 +28,19 @@ class PerType(TokenMetric):
         self.add_state("sums", torch.zeros(len(self.types) + 1, COLUMNS, dtype=torch.int64), dist_reduce_fx="sum")
 
     def compute(self) -> dict[str, Tensor]:
-        if self.sums[-1, FAULTS] > 0:
+        return self._by_type(self.sums)
+
+    def counted_values(self, sums: Tensor) -> dict[str, Tensor]:
+        values = zip(self._by_type(sums).items(), sums[:-1, DENOMINATOR], strict=True)
+        return {name: value for (name, value), counted in values if counted}
+
+    def _by_type(self, sums: Tensor) -> dict[str, Tensor]:
+        if sums[-1, FAULTS] > 0:
             raise ValueError(
                 f"type_ids must be in [0, {len(self.types)}) for the types {self.types}, "
-                f"but {int(self.sums[-1, FAULTS])} tokens had one out of range."
+                f"but {int(sums[-1, FAULTS])} tokens had one out of range."
             )
-        return dict(zip(self.types, self.metric.value_of(self.sums[:-1]), strict=True))
+        return dict(zip(self.types, self.metric.value_of(sums[:-1]), strict=True))
 
     def _batch_sums(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> Tensor:
         types = integer_field("type_ids", fields, stats, self)[0].expand_as(stats.mask)

@@ -71,7 +71,8 @@ def score(
     """Check the arguments and run the pass. Every public function and every chunked head ends here."""
     class_weights = options.class_weights
     if isinstance(class_weights, (list, tuple)):
-        class_weights = torch.tensor(class_weights, dtype=accumulate_dtype(head.hidden.dtype), device=labels.device)
+        class_weights = torch.tensor(class_weights, dtype=accumulate_dtype(head.hidden.dtype))
+        class_weights = class_weights.to(head.hidden.device, non_blocking=True)
     checks.check_tensors(
         head.hidden, hidden=head.hidden, weight=head.weight, bias=head.bias, labels=labels,
         token_weights=token_weights, class_weights=class_weights, banned=banned,

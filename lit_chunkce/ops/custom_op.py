@@ -76,7 +76,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.recompute = outputs.table.ndim == 2
     ctx.loss_shape = outputs.loss.shape
     ctx.sources = [None if source is None else (source.shape, source.dtype) for source in tensors[:3]]
-    ctx.save_for_backward(*((*tensors, outputs.table) if ctx.recompute else outputs[-3:]))
+    ctx.save_for_backward(*((*tensors, outputs.table) if ctx.recompute else (*outputs[-3:], outputs.mask)))
 
 
 def _differentiate(ctx: Any, loss_grad: Tensor | None, entropy_grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
@@ -88,16 +88,16 @@ def _differentiate(ctx: Any, loss_grad: Tensor | None, entropy_grad: Tensor | No
     settings, saved = ctx.settings, ctx.saved_tensors
     wanted = (settings.hidden_grad, settings.weight_grad, settings.bias_grad)
     if loss_grad is None:
-        loss_grad = saved[-1].new_zeros(ctx.loss_shape)
+        loss_grad = saved[-1 if ctx.recompute else 0].new_zeros(ctx.loss_shape)
     if ctx.recompute:
         grads = _backward(*saved[:-1], *settings, saved[-1], loss_grad, entropy_grad if settings.entropy_grad else None)
     else:
         factor = loss_grad
         if loss_grad.ndim:  # "none" with a frozen head. An ignored token's upstream value may be NaN.
-            factor = loss_grad[:, None].where(saved[0].any(1, keepdim=True), 0)
+            factor = loss_grad[:, None].where(saved[3][:, None], 0)
         grads = [
             _scaled(stored, factor, source[1]) if needed else None
-            for stored, source, needed in zip(saved, ctx.sources, wanted, strict=True)
+            for stored, source, needed in zip(saved[:3], ctx.sources, wanted, strict=True)
         ]
     shaped = [
         grad.view(source[0]) if needed else None

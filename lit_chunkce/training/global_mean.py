@@ -60,6 +60,11 @@ class GlobalMean:
                 "global_mean needs automatic optimization. Set global_mean=False, and scale each loss with "
                 "lit_chunkce.global_mean_scales if you want one mean over all tokens."
             )
+        if trainer.world_size > 1 and not (dist.is_available() and dist.is_initialized()):
+            raise ValueError(
+                f"global_mean needs torch.distributed, which {type(trainer.strategy).__name__} does not use. "
+                "Set global_mean=False."
+            )
         if isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.accumulate_grad_batches > 1:
             raise ValueError(
                 "global_mean cannot rescale accumulated gradients under DeepSpeed, which keeps them to itself. "

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
@@ -84,8 +85,11 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         out = scoring.inside_root_unit(self, lambda: self._score(batch, options, fields, teacher))
         if aux_loss is not None:
             out.loss = out.loss + aux_loss
-        if self._scored is not None:
-            self._scored.append(Scored(batch, out.stats, out.total_weight))
+        # In training, a call under no_grad is a look at some other batch, not a part of the step's loss.
+        if self._scored is not None and (torch.is_grad_enabled() or not self.trainer.training):
+            self._scored.append(
+                Scored(batch, out.stats, out.total_weight if fields["options"].reduction == "mean" else None)
+            )
         return out
 
     def token_logprobs(
@@ -112,6 +116,8 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor:
         """Override it to return the head's input, [..., sequence, width]."""
+        if hasattr(super(), "hidden_states"):  # the existing module has one
+            return super().hidden_states(batch)  # type: ignore[no-any-return, unused-ignore]
         raise NotImplementedError(f"{type(self).__name__} needs a hidden_states method, or a model.")
 
     @property
@@ -137,7 +143,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
 
     def _language_model(self) -> nn.Module | None:
         """None where ``hidden_states`` stands in for it."""
-        if type(self).hidden_states is not ChunkedLMMixin.hidden_states:
+        if any("hidden_states" in vars(base) for base in type(self).__mro__ if base is not ChunkedLMMixin):
             return None
         if (model := self._modules.get("model")) is not None:
             return model  # type: ignore[no-any-return, unused-ignore]

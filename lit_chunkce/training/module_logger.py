@@ -31,23 +31,21 @@ class ModuleLogger(MetricsLogger):
         super().__init__([])
         self._objective: Tensor | None = None  # (Σ loss · weight, Σ weight) over the optimizer step
 
-    def _metrics_for(
-        self, stage: str, module: Any, stats: TokenStats, batch: Mapping[str, Any]
-    ) -> list[tuple[str, TokenMetric]]:
+    def _metrics_for(self, stage: str, module: Any, offered: set[str]) -> list[tuple[str, TokenMetric]]:
         data = module.trainer.datamodule
         types = module._types or getattr(data, "types", None)
         token_bytes = getattr(data, "token_bytes", None) if module._token_bytes is None else module._token_bytes
         defaults: list[TokenMetric] = [MeanLoss(), Perplexity(), TokenAccuracy()]
-        if token_bytes is not None or "num_bytes" in batch:
+        if token_bytes is not None or "num_bytes" in offered:
             defaults.append(BitsPerByte(token_bytes))
-        defaults += [kind() for kind in (WordPerplexity, CharacterPerplexity) if kind.unit in batch]
-        if stats.divergence is not None:
+        defaults += [kind() for kind in (WordPerplexity, CharacterPerplexity) if kind.unit in offered]
+        if "divergence" in offered:
             defaults.append(Divergence())
 
         whole = {metric.log_name: metric for metric in defaults}
         whole |= {name: metric for name, metric in module._metrics if not isinstance(metric, PerType)}
         split: dict[str, TokenMetric] = {}
-        if types and ("type_ids" in batch or module._types):
+        if types and ("type_ids" in offered or module._types):
             split = {name: PerType(metric, types) for name, metric in whole.items()}
         split |= {name: metric for name, metric in module._metrics if isinstance(metric, PerType)}
         if stage == "train":
@@ -70,8 +68,6 @@ class ModuleLogger(MetricsLogger):
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor) and loss.numel() == 1:
             weight = step_weight(pl_module).float()
-            if pl_module._loss_options.get("reduction") == "sum":
-                weight = torch.ones_like(weight)
             undivided = loss.detach().float().reshape(()) * trainer.accumulate_grad_batches
             terms = torch.stack([undivided * weight, weight])
             self._objective = terms if self._objective is None else self._objective + terms

@@ -109,5 +109,11 @@ def inside_root_unit(module: Any, function: Callable[[], Any]) -> Any:
     """If FSDP2 shards the LightningModule itself, its parameters are whole only inside its forward."""
     if not hasattr(type(module), "_get_fsdp_state") or module._get_fsdp_state()._training_state.name == "FORWARD":
         return function()
-    with forward_replaced(module, function):
+    own_forward = module.forward
+
+    def enter() -> Any:
+        with forward_replaced(module, own_forward):  # ``function`` may need the real one
+            return function()
+
+    with forward_replaced(module, enter):
         return module()

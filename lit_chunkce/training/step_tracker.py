@@ -1,5 +1,7 @@
 """The callback behind the mixin. As a callback, it works even if a subclass overrides hooks without ``super()``."""
 
+import functools
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lit_chunkce.heads.find import unwrap
 from lit_chunkce.ops.sampling import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.global_mean import GlobalMean
@@ -19,12 +22,12 @@ class Scored:
 
     batch: Any
     stats: TokenStats
-    total_weight: Tensor
+    total_weight: Tensor | None  # None unless the loss is a mean
 
 
 def step_weight(module: Any) -> Tensor:
-    """The tokens behind this step's loss. A step that never called ``chunked_loss`` weighs 1."""
-    weights = [scored.total_weight for scored in module._scored or ()]
+    """The tokens behind this step's loss. A step that took no mean through ``chunked_loss`` weighs 1."""
+    weights = [scored.total_weight for scored in module._scored or () if scored.total_weight is not None]
     return torch.stack(weights).sum() if weights else torch.ones((), device=module.device)
 
 
@@ -33,6 +36,10 @@ class StepTracker(Callback):
 
     def __init__(self) -> None:
         self.global_mean: GlobalMean | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        plugin = trainer.precision_plugin
+        plugin.convert_input = functools.partial(_convert_input, plugin)  # type: ignore[method-assign]
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.global_mean = None
@@ -69,11 +76,29 @@ class StepTracker(Callback):
         self.teardown(trainer, pl_module, "")
 
 
-def _leave_eval_mode(module: nn.Module) -> None:
-    """``from_pretrained`` returns a model in eval mode, and the Trainer would train it so, without dropout."""
-    for name, child in module.named_children():
-        is_model = name == "model" or hasattr(type(child), "from_pretrained")
-        if is_model and not child.training and any(parameter.requires_grad for parameter in child.parameters()):
-            child.train()
-        else:
-            _leave_eval_mode(child)
+def _convert_input(plugin: Any, batch: Any) -> Any:
+    """True half precision casts every float in a batch, and would round the token weights."""
+    converted = type(plugin).convert_input(plugin, batch)
+    if isinstance(converted, MutableMapping) and "token_weights" in converted:
+        converted["token_weights"] = batch["token_weights"]
+    return converted
+
+
+def _leave_eval_mode(module: Any) -> None:
+    """``from_pretrained`` returns a model in eval mode, and the Trainer would train it so, without dropout.
+
+    A second pretrained model may be a reference that is meant to stay so, and Lightning warns about those itself.
+    """
+    model = module._modules.get("model")
+    found = _pretrained_parts(module) if model is None else [unwrap(model), *_pretrained_parts(model)]
+    if model is not None or len(found) == 1:
+        for part in found:
+            if not part.training and any(parameter.requires_grad for parameter in part.parameters()):
+                part.train()
+
+
+def _pretrained_parts(module: nn.Module) -> list[nn.Module]:
+    """The outermost Hugging Face models in ``module`` that have something to train."""
+    if hasattr(type(module), "get_input_embeddings") and hasattr(type(module), "from_pretrained"):
+        return [module] if any(parameter.requires_grad for parameter in module.parameters()) else []
+    return [part for child in module.children() for part in _pretrained_parts(child)]

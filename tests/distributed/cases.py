@@ -324,6 +324,11 @@ def metrics_and_memory():
         assert [logged[f"val/tokens{part}"] for part in ("", "/even", "/odd")] == [45, 27, 18]
         assert "val/loss/none" not in logged
 
+    whole_batches = toys.loader([make_batch(3, seed=index) for index in range(5)])
+    assert toys.trainer(devices=2, strategy="ddp").validate(module, whole_batches, verbose=False)[0]["val/tokens"] == 15
+    on_rank_zero = iter([make_batch(4)][dist.get_rank() :])
+    assert toys.trainer(devices=2, strategy="ddp").validate(module, on_rank_zero, verbose=False)[0]["val/tokens"] == 4
+
     monitor = lc.BackwardMemoryMonitor()
     module.mix.weight.register_hook(lambda _: torch.ones(dist.get_rank() * 30 * 2**18 + 1).data_ptr() and None)
     toys.trainer(devices=2, strategy="ddp", callbacks=[monitor], max_steps=1).fit(module, loader)
@@ -349,6 +354,28 @@ def memory_and_traffic():
         assert sent == (0 if ranks == 1 else 4 * tokens * width + 28 * tokens + 16 + 8 * ranks)
         formula = 4 * (words // ranks) * (width + chunk) + 4 * tokens * width
         assert formula <= peak_bytes(step) <= 1.06 * formula
+
+
+def the_mixin_on_a_sharded_root():
+    class Whole(lc.ChunkedLMMixin, Plain, lightning.LightningModule): ...
+
+    module, ids = Whole(), make_batch()["input_ids"]
+    expected = causal_loss(module(ids), ids)
+    assert_close(fully_shard(module, mesh=init_device_mesh("cpu", (2,))).chunked_loss(ids).loss, expected)
+
+
+def the_monitor_under_fabric_with_uneven_micro_batches():
+    monitor, model, ids = lc.BackwardMemoryMonitor(), Plain(), make_batch()["input_ids"]
+    model.mix.weight.register_hook(lambda _: torch.ones(dist.get_rank() * 30 * 2**18 + 1).data_ptr() and None)
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp", callbacks=[monitor])
+    lc.ChunkedLMHook().attach(fabric)
+    fabric.launch()
+    model, optimizer = fabric.setup(model, toys.sgd(model.parameters()))
+    for left in reversed(range(1 + fabric.global_rank)):
+        with fabric.no_backward_sync(model, enabled=left > 0):
+            fabric.backward(model(ids, labels=ids).loss)
+    optimizer.step()
+    assert [round(record["backward_spike_mib"]) for record in monitor.history] == [30]
 
 
 def whitening():

@@ -149,11 +149,14 @@ def test_what_cannot_be_chunked_is_named(arguments, options, message):
     assert model.lm_head is head
 
 
-def test_a_hook_that_changes_the_logits_is_refused():
+@pytest.mark.parametrize(
+    "change", [lambda z: z * 2, lambda z: z.clamp(max=30), lambda z: z + OFFSET.relu(), lambda z: z.mul_(2)]
+)
+def test_a_hook_that_changes_the_logits_is_refused(change):
     model, batch = chunk_head(Plain()), make_batch()
     model.lm_head.register_forward_hook(lambda module, args, output: None)
     assert model(batch["input_ids"], labels=batch["labels"]).loss > 0
-    model.lm_head.register_forward_hook(lambda module, args, output: output * 2)
+    model.lm_head.register_forward_hook(lambda module, args, output: change(output))
     with pytest.raises(UnsupportedModelError, match="hook"):
         model(batch["input_ids"], labels=batch["labels"])
 
@@ -229,3 +232,40 @@ def test_torch_compile(model_class):
         counts.append(len(graphs))
     assert counts[1] == counts[2]
     assert any("tanh" in graph.code for graph in graphs)
+
+
+def test_the_loss_among_a_tuples_scalars():
+    class Several(Nano):
+        def forward(self, idx, targets):
+            logits, loss = super().forward(idx, targets)
+            return logits, self.mix.weight.sum(), 2 * loss, self.after(loss)
+
+    ids = make_batch()["input_ids"]
+    out = chunk_head(Several(after=torch.detach), label_argument="targets")(ids, ids)
+    assert out.loss is out[2]
+    with pytest.raises(UnsupportedModelError, match="which of its outputs"):
+        chunk_head(Several(after=torch.exp), label_argument="targets")(ids, ids)
+
+
+def test_token_weights_are_refused_where_labels_move_in_an_unknown_way():
+    class TimeMajor(Plain):
+        def forward(self, idx, labels):
+            return F.cross_entropy(super().forward(idx)[:-1].flatten(0, 1), labels[1:].flatten())
+
+    model, ids = TimeMajor(), make_batch()["input_ids"].T
+    expected = model(ids, ids)
+    assert_close(chunk_head(model)(ids, ids).loss, expected)
+    with pytest.raises(UnsupportedModelError, match="rearranges its labels"):
+        model(ids, ids, token_weights=torch.rand(10, 2))
+
+
+def test_a_head_outside_autocast_stays_in_float32(half_matmuls):
+    class Careful(Plain):
+        def forward(self, idx):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(idx)
+
+    model, ids = chunk_head(Careful()), make_batch()["input_ids"]
+    with torch.autocast("cpu", torch.bfloat16):
+        loss, chunks = model(ids, labels=ids).loss, list(logit_chunks(model, ids))
+    assert_close([loss, chunks[0]], [causal_loss(model(ids), ids), model(ids)])

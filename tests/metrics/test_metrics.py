@@ -33,8 +33,10 @@ def tokens_of(logits, labels, fields):
         z, label = logits[row, column].tolist(), labels[row, column].item()
         log_total = math.log(sum(map(math.exp, z)))
         found.append({
-            "row": row, "nll": log_total - z[label], "bytes": TABLE[label], "chars": fields["num_chars"][row, column].item(),
-            "rank": sorted(range(WORDS), key=lambda word: -z[word]).index(label), "words": fields["num_words"][row].item(),
+            "row": row, "nll": log_total - z[label], "bytes": TABLE[label],
+            "chars": fields["num_chars"][row, column].item(),
+            "rank": sorted(range(WORDS), key=lambda word: -z[word]).index(label),
+            "words": fields["num_words"][row].item(),
             "entropy": sum(math.exp(value - log_total) * (log_total - value) for value in z),
         })  # fmt: skip
     return found

@@ -207,3 +207,53 @@ def test_the_gpt_keeps_packed_documents_apart_and_is_causal():
     packed = model(ids, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 5], list(range(10))]))
     assert_close(packed[:1, 4:], model(ids[:1, 4:]))
     assert_close(packed[1:, :7], model(ids[1:, :7]))
+
+
+def test_a_type_is_logged_only_at_steps_that_had_it():
+    rows = []
+
+    class Record(lightning.pytorch.loggers.CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            rows.append({key for key in metrics if key.startswith("train/loss")})
+
+    batches = [make_batch() | {"type_ids": torch.tensor([kind, kind])} for kind in (0, 1, 0)]
+    trainer(logger=Record("."), log_every_n_steps=1).fit(Subclassed(types=["a", "b"]), loader(batches))
+    assert rows == [{"train/loss", f"train/loss/{name}"} for name in "aba"]
+
+
+def test_targets_for_a_model_with_its_own_loss_are_not_shifted_again():
+    model, ids = toys.Nano(), make_batch()["input_ids"]
+    batch = {"input_ids": ids[:, :-1], "targets": ids[:, 1:].contiguous()}
+    assert_close(ChunkedLMModule(model, label_argument="targets").chunked_loss(batch).loss, model(*batch.values())[1])
+
+
+def test_sums_are_not_weighted_again():
+    class Summed(Subclassed):
+        def training_step(self, batch):
+            return self.chunked_loss(batch, reduction="sum").loss
+
+    module, batches = Summed(**SGD), [make_batch(1), make_batch(9)]
+    plain, batch = twin_of(module), toys.joined(batches)
+    trainer(accumulate_grad_batches=2).fit(module, loader(batches))
+    (causal_loss(plain(batch["input_ids"]), batch["labels"], reduction="sum") / 2).backward()
+    toys.sgd(plain.parameters()).step()
+    assert_same_weights(module, plain)
+
+
+def test_a_second_pretrained_model_stays_in_eval_mode():
+    module = ChunkedLMModule(toys.tiny_llama().eval())
+    module.reference = toys.tiny_llama().eval()
+    trainer().fit(module, loader([make_batch()]))
+    assert (module.model.training, module.reference.training) == (True, False)
+
+
+def test_token_weights_survive_true_half_precision_and_nan_is_logged():
+    class Watched(Subclassed):
+        def validation_step(self, batch):
+            self.total = self.chunked_loss(batch).total_weight
+
+    module, batch = Watched(), make_batch(1) | {"token_weights": torch.full((2, 10), 1001.0)}
+    torch.nn.init.constant_(module.mix.bias, math.nan)
+    (logged,) = trainer(precision="bf16-true").validate(module, loader([batch]), verbose=False)
+    assert module.total == 1001
+    assert math.isnan(logged["val/perplexity"])
