@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.loss import Case, fastest_bare, make_inputs, step
-from benchmarks.measure import report
+from benchmarks.timing import one_thread_until_timed, report
 from lit_chunkce import distillation_loss, token_logprobs
 
 
@@ -27,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
+    one_thread_until_timed()
     hidden, weight, labels = inputs = make_inputs(Case(), "cpu")
     teacher, upstream = (hidden.detach().roll(1, 0), weight.detach().roll(1, 0)), torch.randn(2, len(labels))
     token_logprobs(hidden[:1], weight, labels[:1])  # the first call imports parts of torch
@@ -39,16 +40,18 @@ def main() -> None:
     def taught(function):
         return step(lambda h, w, y: function(h, w, *teacher, y), *inputs)
 
-    runs = {
-        "bare matmuls": bare,
+    logprobs = {
         "lit_chunkce token_logprobs": weighted(lambda *tensors: token_logprobs(*tensors, return_entropy=True)),
-        "plain log-probabilities": weighted(plain_logprobs),
-        "torch.compile log-probabilities": weighted(torch.compile(plain_logprobs)),
-        "torch.compile distillation": taught(torch.compile(plain_distillation)),
-        "plain distillation": taught(plain_distillation),
-        "lit_chunkce distillation_loss": taught(distillation_loss),
+        "plain": weighted(plain_logprobs),
+        "torch.compile": weighted(torch.compile(plain_logprobs)),
     }
-    print(report(runs, 4 * (hidden.numel() + weight.numel()), rounds))
+    distillation = {
+        "lit_chunkce distillation_loss": taught(distillation_loss),
+        "plain": taught(plain_distillation),
+        "torch.compile": taught(torch.compile(plain_distillation)),
+    }
+    for runs in (logprobs, distillation):
+        print(report({"bare matmuls": bare} | runs, 4 * (hidden.numel() + weight.numel()), rounds), "\n", flush=True)
 
 
 if __name__ == "__main__":

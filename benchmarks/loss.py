@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.measure import interleave, report
+from benchmarks.timing import fastest, one_thread_until_timed, report
 from lit_chunkce import linear_cross_entropy
 
 
@@ -60,10 +60,10 @@ def fastest_bare(hidden: Tensor, weight: Tensor, device: str, **work: int) -> Ca
         weight = weight[: len(weight) // 64 * 64]
         choices, sample = itertools.product((4096, len(hidden)), (len(weight),), (False, True)), (hidden, weight)
     else:
-        choices, sample = itertools.product((512, 1024), (2048, 8192), (False, True)), (hidden[:1024], weight[:8192])
+        choices, sample = itertools.product((512, 1024), (2048, 4096), (False, True)), (hidden[:1024], weight[:4096])
     variants = [functools.partial(peers.bare_matmuls, rows=r, tile=t, word_major=m, **work) for r, t, m in choices]
-    times = interleave({str(i): functools.partial(run, *sample) for i, run in enumerate(variants)}, 2, device)
-    return functools.partial(variants[int(min(times, key=lambda i: min(times[i])))], hidden, weight)
+    best = fastest({str(index): functools.partial(run, *sample) for index, run in enumerate(variants)}, device)
+    return functools.partial(variants[int(best)], hidden, weight)
 
 
 def run_case(case: Case, rounds: int, device: str = "cpu") -> str:
@@ -93,8 +93,7 @@ def best_torch_chunk(inputs: tuple[Tensor, Tensor, Tensor]) -> int:
     hidden, weight, labels = inputs
     sample = (hidden[:2048], weight[:4096], labels[:2048].clamp(max=4095))
     sizes = (256, 512, 1024, 2048)
-    times = interleave({str(size): step(peers.torch_chunked(batch_chunk_size=size), *sample) for size in sizes}, 2)
-    return int(min(times, key=lambda size: min(times[size])))
+    return int(fastest({str(size): step(peers.torch_chunked(batch_chunk_size=size), *sample) for size in sizes}))
 
 
 def main() -> None:
@@ -102,6 +101,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    one_thread_until_timed()
     step(linear_cross_entropy, *make_inputs(Case(8, 8, 8), "cpu"))()  # the first call imports parts of torch
     for name in args.cases:
         print(f"\n{name}: {CASES[name]}\n\n{run_case(CASES[name], args.rounds)}", flush=True)

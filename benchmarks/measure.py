@@ -1,9 +1,8 @@
-"""Interleaved timing, exact peak memory and Markdown tables."""
+"""Exact peak memory, and Markdown tables."""
 
 import gc
 import os
 import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -37,30 +36,6 @@ def peak_bytes(run: Callable[[], object], device: str = "cpu") -> int:
     return peak
 
 
-def time_and_peak(run: Callable[[], object], device: str = "cpu") -> tuple[float, int]:
-    taken: list[float] = []
-    peak = peak_bytes(lambda: taken.append(seconds(run, device)), device)
-    return taken[0], peak
-
-
-def seconds(run: Callable[[], object], device: str = "cpu") -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    run()
-    wait()
-    return time.perf_counter() - start
-
-
-def interleave(runs: dict[str, Callable[[], object]], rounds: int, device: str = "cpu") -> dict[str, list[float]]:
-    """Each round runs every contender once, in alternating order, so that a drift in speed hits all alike."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for number in range(rounds):
-        for name in list(runs)[:: -1 if (rounds - number) % 2 else 1]:
-            times[name].append(seconds(runs[name], device))
-    return times
-
-
 def ratio(times: Sequence[float], reference: Sequence[float]) -> str:
     """The median of the rounds' ratios, and their range."""
     ratios = [mine / theirs for mine, theirs in zip(times, reference, strict=True)]
@@ -70,27 +45,3 @@ def ratio(times: Sequence[float], reference: Sequence[float]) -> str:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
-def report(runs: dict[str, Callable[[], object]], gradient_bytes: int, rounds: int, device: str = "cpu") -> str:
-    """A table of time and memory. The first run is the reference. The first round also measures memory."""
-    times, peaks, failed = {}, {}, []
-    for name, run in runs.items():
-        try:
-            if device == "cuda" or "compile" in name:
-                run()
-            first, peaks[name] = time_and_peak(run, device)
-            times[name] = [first]
-        except Exception as error:
-            if name.startswith("lit_chunkce"):
-                raise
-            failed.append([name, f"failed: {type(error).__name__}", "", "", ""])
-    for name, later in interleave({name: runs[name] for name in times}, rounds - 1, device).items():
-        times[name] += later
-    reference = next(iter(times))
-    rows = [
-        [name, f"{statistics.median(taken) * 1000:,.1f}", ratio(taken, times[reference]),
-         f"{peaks[name] / MIB:,.0f}", f"{max(0, peaks[name] - gradient_bytes) / MIB:,.0f}"]
-        for name, taken in times.items()
-    ]  # fmt: skip
-    return table(["Method", "ms", f"x {reference} (range)", "Peak MiB", "Scratch MiB"], rows + failed)

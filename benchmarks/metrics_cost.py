@@ -3,17 +3,16 @@
 python -m benchmarks.metrics_cost
 """
 
-import statistics
-
 import torch
 
 import lit_chunkce as lc
 from benchmarks.loss import Case, make_inputs, step
-from benchmarks.measure import interleave, ratio
+from benchmarks.timing import one_thread_until_timed, report
 
 
 def main() -> None:
-    inputs = make_inputs(case := Case(tokens=512), "cpu")
+    one_thread_until_timed()
+    inputs = make_inputs(case := Case(tokens=1024), "cpu")
     metrics = [lc.MeanLoss(), lc.Perplexity(), lc.TokenAccuracy(), lc.BitsPerByte([3] * case.words)]
     metrics += [lc.PerType(metric.clone(), ["a", "b"]) for metric in metrics]
     types = torch.arange(case.tokens) % 2
@@ -25,11 +24,8 @@ def main() -> None:
         return loss
 
     runs = {"loss": step(lc.linear_cross_entropy, *inputs), "with metrics": step(with_metrics, *inputs)}
-    runs["with metrics"]()
-    times = interleave(runs, 8)
-    print(
-        f"loss: {statistics.median(times['loss']):.2f} s; with metrics: x {ratio(times['with metrics'], times['loss'])}"
-    )
+    with_metrics(*make_inputs(Case(case.tokens, 8, 8), "cpu"))  # the first call imports parts of torch
+    print(report(runs, 4 * (inputs[0].numel() + inputs[1].numel()), rounds=3))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,14 @@ python -m benchmarks.training_step curve distilgpt2 --length 64
 
 import argparse
 import copy
+import functools
 import pydoc_data.topics
 
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.measure import MIB, interleave, ratio, table, time_and_peak
+from benchmarks.measure import MIB, ratio, table
+from benchmarks.timing import interleave, one_thread_until_timed
 from lit_chunkce import chunk_head, load_pretrained
 
 
@@ -33,10 +35,6 @@ class Run:
         self.optimizer.zero_grad()
         self.losses.append(loss.item())
 
-    def held_bytes(self) -> int:
-        moments = [value for state in self.optimizer.state.values() for value in state.values()]
-        return sum(tensor.nbytes for tensor in (*self.model.parameters(), *moments))
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -46,6 +44,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--lora-ranks", type=int, nargs="+", default=[0, 16], help="0 trains the whole model")
     args = parser.parse_args()
+    if args.what == "time":
+        one_thread_until_timed()
     data, rows = text_rows(args.name, 30 if args.what == "curve" else 1, args.length), []
     for rank in args.lora_ranks:
         model = load_pretrained(args.name, lora_rank=rank)
@@ -59,14 +59,17 @@ def main() -> None:
             ends = [f"{losses[index]:.5f}" for index in (0, -1) for losses in (plain, chunked)]
             rows.append([title, *ends, f"{(plain - chunked).abs().max():.1e}"])
             continue
-        times, peaks = {}, {}
-        for name, run in runs.items():
-            run.step(data[0][:, :8])  # makes the optimizer's state
-            first, peak = time_and_peak(lambda run=run: run.step(data[0]))
-            times[name], peaks[name] = [first], f"{(peak + run.held_bytes()) / MIB:,.0f}"
-        later = interleave({name: lambda run=run: run.step(data[0]) for name, run in runs.items()}, args.rounds - 1)
-        plain, chunked = (times[name] + later[name] for name in runs)
-        rows.append([title, f"{min(plain):.1f}", f"{min(chunked):.1f}", ratio(chunked, plain), *peaks.values()])
+        steps, warm_ups = (
+            {name: functools.partial(run.step, ids) for name, run in runs.items()} for ids in (data[0], data[0][:, :8])
+        )
+        plain, chunked = interleave(steps, args.rounds, warm_ups=warm_ups).values()
+        if plain.error or chunked.error:
+            raise RuntimeError(plain.error or chunked.error)
+        # The weights and AdamW's two moments exist before the step.
+        held = sum(parameter.nbytes * (3 if parameter.requires_grad else 1) for parameter in model.parameters())
+        times = [f"{min(timing.seconds):.1f}" for timing in (plain, chunked)]
+        peaks = [f"{(timing.peak + held) / MIB:,.0f}" for timing in (plain, chunked)]
+        rows.append([title, *times, ratio(chunked.seconds, plain.seconds), *peaks])
     headers = {
         "time": ["Plain s", "Chunked s", "Ratio (range)", "Plain MiB", "Chunked MiB"],
         "curve": ["Step 1, plain", "chunked", "Step 30, plain", "chunked", "Largest difference"],

@@ -28,5 +28,7 @@ def test_the_wheel_has_its_configs_and_imports_nothing_heavy(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall("unpacked")
         assert "lit_chunkce/py.typed" in wheel.namelist()
-    printed = subprocess.check_output([sys.executable, "-c", CHECK], env=os.environ | {"PYTHONPATH": "unpacked"}, text=True)
+    printed = subprocess.check_output(
+        [sys.executable, "-c", CHECK], env=os.environ | {"PYTHONPATH": "unpacked"}, text=True
+    )
     assert "seq_len: 8192" in printed
