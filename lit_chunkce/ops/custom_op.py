@@ -111,7 +111,8 @@ def _scaled(stored: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     if type(stored) is not Tensor or type(factor) is not Tensor or torch.compiler.is_compiling():
         return (stored * factor).to(dtype)
     if stored.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph():
-        return stored.mul_(factor)  # no later backward can read it
+        # No later backward can read it. Only the CPU can look at the factor without waiting.
+        return stored if stored.device.type == "cpu" and factor.ndim == 0 and factor == 1 else stored.mul_(factor)
     out = torch.empty_like(stored, dtype=dtype)
     if stored.dtype == dtype or stored.device.type != "cpu":
         return torch.mul(stored, factor, out=out)
