@@ -60,7 +60,10 @@ def fastest_bare(hidden: Tensor, weight: Tensor, device: str, **work: int) -> Ca
         weight = weight[: len(weight) // 64 * 64]
         choices, sample = itertools.product((4096, len(hidden)), (len(weight),), (False, True)), (hidden, weight)
     else:
-        choices, sample = itertools.product((512, 1024), (2048, 4096), (False, True)), (hidden[:1024], weight[:4096])
+        choices, sample = (
+            itertools.product((512, 2048), (2048, len(weight)), (False, True)),
+            (hidden[:2048], weight[:8192]),
+        )
     variants = [functools.partial(peers.bare_matmuls, rows=r, tile=t, word_major=m, **work) for r, t, m in choices]
     best = fastest({str(index): functools.partial(run, *sample) for index, run in enumerate(variants)}, device)
     return functools.partial(variants[int(best)], hidden, weight)
@@ -91,8 +94,8 @@ def best_torch_chunk(inputs: tuple[Tensor, Tensor, Tensor]) -> int:
     if not hasattr(torch.nn, "LinearCrossEntropyOptions"):
         return 0
     hidden, weight, labels = inputs
-    sample = (hidden[:2048], weight[:4096], labels[:2048].clamp(max=4095))
-    sizes = (256, 512, 1024, 2048)
+    sample = (hidden[:2048], weight[:8192], labels[:2048].clamp(max=8191))
+    sizes = (512, 1024, 2048)
     return int(fastest({str(size): step(peers.torch_chunked(batch_chunk_size=size), *sample) for size in sizes}))
 
 

@@ -39,7 +39,7 @@ def interleave(runs: Runs, rounds: int, device: str = "cpu", warm_ups: Runs | No
 
 
 def fastest(runs: Runs, device: str = "cpu") -> str:
-    timings = interleave(runs, 2, device)
+    timings = interleave(runs, 5 if device == "cuda" else 1, device)
     return min(timings, key=lambda name: sum(timings[name].seconds) or float("inf"))
 
 

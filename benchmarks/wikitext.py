@@ -1,4 +1,4 @@
-"""Reproduce two published GPT-2 figures on the WikiText-2 test text. docs/benchmarks.md describes the files.
+"""Reproduce two published GPT-2 figures on the WikiText-2 test text. docs/data.md describes both methods.
 
 python -m benchmarks.wikitext documents wikitext2_test_documents.jsonl
 python -m benchmarks.wikitext joined wikitext2_test_joined.txt

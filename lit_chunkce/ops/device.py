@@ -20,7 +20,7 @@ class Device:
         return dtype if dtype.itemsize >= 4 or dtype in self.half_dtypes else torch.float32
 
 
-_CPU = Device(False, 120 * 2**20, max_rows=512, fast_rows=96, tile=2048, half_dtypes=(), float32_out=False)
+_CPU = Device(False, 120 * 2**20, max_rows=512, fast_rows=96, tile=8192, half_dtypes=(), float32_out=False)
 # A chunk's share of a gradient can overflow float16, so float16 matmuls need a float32 result.
 _ACCELERATOR = Device(True, 1000 * 2**20, 8192, 512, 8192, half_dtypes=(torch.bfloat16,), float32_out=False)
 

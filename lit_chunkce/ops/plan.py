@@ -140,7 +140,8 @@ def _cost(
 
     if settings.backend == "torch":
         per_row += ALIGNMENT * (8 + wide)
-        per_cell += 3 * wide + 1
+        in_place = schedule in ("fused", "online") and keeps_exponentials(settings, dtype)
+        per_cell += 1 + wide * (bool(settings.softcap) + settings.entropy if in_place else 3)
     if settings.divergence:
         per_cell += 5 * wide
 

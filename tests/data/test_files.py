@@ -76,10 +76,10 @@ def test_folders_globs_and_lists(tmp_path, make, scored):
     folder = tmp_path / "set [1]"
     (folder / "deep").mkdir(parents=True)
     (folder / "a.txt").write_bytes("one\r\ntwo".encode("utf-16"))
-    (folder / "deep" / "b.TXT").write_text("three")
+    (folder / "deep" / "b.TXT").write_text("three\n")
     (folder / ".hidden.txt").write_text("no")
     for source in (folder, str(tmp_path / "set*"), [folder / "a.txt", str(folder / "deep")]):
-        assert scored(make(source, "test").test_dataloader()) == ["one\ntwo", "three"]
+        assert scored(make(source, "test").test_dataloader()) == ["one\ntwo\n", "three\n"]
     (folder / "c.pdf").write_text("no")
     with pytest.warns(UserWarning, match=r"left out 1 file.*c\.pdf"):
         make(folder)

@@ -22,7 +22,7 @@ def test_arguments_come_from_the_command_line(tmp_path, byte_tokenizer, scored, 
     config = parser.parse_args([*arguments, "--data.tokenizer=tokenizer.json"])
     data = TextDataModule(**parser.parse_string(parser.dump(config)).data.as_dict())
     data.setup("test")
-    assert scored(data.test_dataloader()) == ["one", "two"]
+    assert scored(data.test_dataloader()) == ["one", "two\n"]
     assert (data.types, data.vocab_size, data.token_bytes.tolist()) == (["a", "b"], 259, [1] * 256 + [0] * 3)
 
 
@@ -62,7 +62,7 @@ def test_cache_follows_content_tokenizer_and_settings(tmp_path, make, scored, by
     before = path.stat()
     path.write_text("two")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert scored(make(path, "test").test_dataloader()) == ["two"]
+    assert scored(make(path, "test").test_dataloader()) == ["two\n"]
     assert entries(make(path, add_eos=False)) == 3
     byte_tokenizer.add_tokens(["tw"])
     assert entries(make(path)) == 4

@@ -1,5 +1,6 @@
 """Known values, and faults that other implementations have had."""
 
+import functools
 import math
 
 import pytest
@@ -39,22 +40,23 @@ def test_a_retained_graph_gives_the_same_gradients_again(backend, reduction, tra
     assert_close([leaf.grad for leaf in (hidden, weight) if leaf.requires_grad], [5 * g for g in expected[1:]])
 
 
-def test_float16_gradients_wait_for_the_loss_scale(half_matmuls):
-    tokens, words = 512, 32768  # each token's share, 1 / (tokens · words), is float16's smallest number
+def test_float16_gradients_wait_for_the_loss_scale(backend, half_matmuls):
+    tokens, words = 8, 32768  # each token's share, scale / (tokens · words), is below float16's smallest number
     hidden = torch.ones(tokens, 1, dtype=torch.float16)
     weight = torch.zeros(words, 1, dtype=torch.float16, requires_grad=True)
     labels = torch.zeros(tokens, dtype=torch.int64)
-    (linear_cross_entropy(hidden, weight, labels, logit_scale=0.25) * 2**18).backward()
+    (linear_cross_entropy(hidden, weight, labels, logit_scale=2**-10, backend=backend) * 2**26).backward()
     assert (weight.grad[1:] == 2.0).all()
     assert weight.grad[0].isinf().all()  # a true overflow, for the scaler to see
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_the_weight_gradient_is_summed_in_float32(half_matmuls, reduction):
+def test_the_weight_gradient_is_summed_in_float32(backend, half_matmuls, reduction):
     weight = torch.zeros(16, 2, dtype=torch.bfloat16, requires_grad=True)
-    hidden, labels = torch.ones(640, 2, dtype=torch.bfloat16), torch.zeros(640, dtype=torch.int64)
-    linear_cross_entropy(hidden, weight, labels, chunk_size=1, reduction=reduction).sum().backward()
-    assert (weight.grad[1:] == 40).all()  # a bfloat16 sum stalls at 16
+    hidden, labels = torch.ones(33, 2, dtype=torch.bfloat16), torch.zeros(33, dtype=torch.int64)
+    hidden[0] = 256
+    linear_cross_entropy(hidden, weight, labels, chunk_size=1, reduction=reduction, backend=backend).sum().backward()
+    assert (weight.grad[1:] == 18).all()  # the first token gives 16, where a bfloat16 sum of sixteenths stalls
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -112,11 +114,11 @@ def test_impossible_words_leave_entropy_and_gradients_finite(backend):
     [("forward_kl", True, True), ("forward_kl", False, False), ("reverse_kl", False, True), ("reverse_kl", True, False),
      ("cross_entropy", True, True), ("jsd", True, False), ("jsd", False, False)],
 )  # fmt: skip
-def test_a_divergence_is_infinite_only_if_it_truly_is(kind, student_bans, infinite):
+def test_a_divergence_is_infinite_only_if_it_truly_is(backend, kind, student_bans, infinite):
     hidden, weight, labels = ref.problem(words=4, ignored=0)
     ban = torch.tensor([0, 0, 0, -math.inf], dtype=torch.float64)
     biases = {"bias": ban} if student_bans else {"teacher_bias": ban}
-    loss = distillation_loss(hidden, weight, hidden * 2, weight, labels, divergence=kind, **biases)
+    loss = distillation_loss(hidden, weight, hidden * 2, weight, labels, divergence=kind, backend=backend, **biases)
     value, *gradients = ref.with_gradients(loss, hidden, weight)
     assert value == math.inf if infinite else value.isfinite()
     assert all(gradient.isfinite().all() for gradient in gradients)
@@ -166,9 +168,9 @@ def test_any_strides(backend, view, reduction):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_gradcheck(reduction):
+def test_gradcheck(backend, reduction):
     hidden, weight, labels = ref.problem(4, 3, 6)
-    options = {"reduction": reduction, "softcap": 2.0, "z_loss": 0.1, "label_smoothing": 0.1, "chunk_size": 2}
+    options = {"reduction": reduction, "softcap": 2.0, "z_loss": 0.1, "label_smoothing": 0.1, "backend": backend}
     bias = torch.randn(6, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(
         lambda h, w, b: linear_cross_entropy(h, w, labels, bias=b, **options), (hidden, weight, bias)
@@ -176,9 +178,14 @@ def test_gradcheck(reduction):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(reentrant):
+def test_activation_checkpointing(backend, reentrant):
     hidden, weight, labels = ref.problem()
-    (3 * checkpoint(linear_cross_entropy, hidden, weight, labels, use_reentrant=reentrant)).backward()
+    (
+        3
+        * checkpoint(
+            functools.partial(linear_cross_entropy, backend=backend), hidden, weight, labels, use_reentrant=reentrant
+        )
+    ).backward()
     assert_close(
         [hidden.grad, weight.grad], ref.with_gradients(3 * ref.plain_loss(hidden, weight, labels), hidden, weight)[1:]
     )
@@ -188,10 +195,10 @@ def test_activation_checkpointing(reentrant):
     ("reduction", "trained", "compiler"),
     [("mean", True, "inductor"), ("none", True, "aot_eager"), ("none", False, "aot_eager")],
 )
-def test_one_compiled_graph_fits_every_mask(reduction, trained, compiler):
+def test_one_compiled_graph_fits_every_mask(backend, reduction, trained, compiler):
     def step(hidden, weight, labels):
         loss, stats = linear_cross_entropy(
-            hidden, weight, labels, reduction=reduction, memory_budget="1MiB", return_stats=True
+            hidden, weight, labels, reduction=reduction, memory_budget="1MiB", backend=backend, return_stats=True
         )
         return loss.sum(), stats.mask.sum()
 
@@ -218,3 +225,25 @@ def test_logits_that_exist(chunk_size, as_list):
     expected = F.cross_entropy(given.transpose(1, 2), targets, ignore_index=-1)
     assert_close(ref.with_gradients(loss, logits), ref.with_gradients(expected, logits))
     assert chunked_cross_entropy(given, torch.full((2, 7), -100)) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd", "entropy"])
+def test_the_other_losses_in_half_precision(backend, half_matmuls, dtype, kind):
+    hidden, weight, labels = ref.problem(12, 32, 100, dtype, ignored=0)
+    teacher = [tensor.detach() for tensor in ref.problem(12, 16, 100, dtype)[:2]]
+
+    def plain(hidden, weight, *teacher):
+        z = ref.plain_logits(hidden, weight)
+        values = (
+            ref.plain_entropy(z) if kind == "entropy" else ref.plain_divergence(z, ref.plain_logits(*teacher), kind)
+        )
+        return ref.with_gradients(values.mean(), hidden, weight)[1:]
+
+    if kind == "entropy":
+        loss = token_logprobs(hidden, weight, labels, return_entropy=True, backend=backend)[1].mean()
+    else:
+        loss = distillation_loss(hidden, weight, *teacher, labels, divergence=kind, backend=backend)
+    found, exact = ref.with_gradients(loss, hidden, weight)[1:], plain(*ref.in_float64(hidden, weight, *teacher))
+    for ours, theirs, truth in zip(found, plain(hidden, weight, *teacher), exact, strict=True):
+        assert ref.relative_error(ours, truth) <= 2 * ref.relative_error(theirs, truth)

@@ -53,7 +53,9 @@ def test_scratch_is_the_same_at_ten_times_the_tokens_even_for_a_slice():
 def test_evaluation_allocates_neither_logits_nor_gradients(mode):
     hidden, weight, labels = ref.problem(64, 128, 40_000, torch.float32, ignored=0)
     with mode():
-        assert peak_bytes(lambda: linear_cross_entropy(hidden, weight, labels)) < 64 * 40_000 * 4 / 4
+        assert (
+            peak_bytes(lambda: linear_cross_entropy(hidden, weight, labels)) < 64 * 40_000 * 4 / 4
+        )  # a quarter of the logits
 
 
 def test_given_logits_are_not_copied():
