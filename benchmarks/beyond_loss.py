@@ -26,7 +26,8 @@ def plain_distillation(hidden, weight, teacher_hidden, teacher_weight, labels):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--only", choices=("logprobs", "distillation"))
+    args = parser.parse_args()
     one_thread_until_timed()
     hidden, weight, labels = inputs = make_inputs(Case(), "cpu")
     teacher, upstream = (hidden.detach().roll(1, 0), weight.detach().roll(1, 0)), torch.randn(2, len(labels))
@@ -50,8 +51,9 @@ def main() -> None:
         "plain": taught(plain_distillation),
         "torch.compile": taught(torch.compile(plain_distillation)),
     }
-    for runs in (logprobs, distillation):
-        print(report({"bare matmuls": bare} | runs, 4 * (hidden.numel() + weight.numel()), rounds), "\n", flush=True)
+    for name, runs in {"logprobs": logprobs, "distillation": distillation}.items():
+        if args.only in (None, name):
+            print(report({"bare matmuls": bare} | runs, hidden.nbytes + weight.nbytes, args.rounds), "\n", flush=True)
 
 
 if __name__ == "__main__":

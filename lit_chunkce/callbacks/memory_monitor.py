@@ -84,7 +84,7 @@ class BackwardMemoryMonitor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step, self._figures = steps_done(trainer), {}
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step = steps_done(trainer)
         self._begin(trainer, self.every_n_steps or trainer.log_every_n_steps, batch)
 

@@ -155,7 +155,7 @@ def _live_storages() -> list[tuple[StorageWeakRef, int]]:
     for tensor in [item for item in objects if type(item) in tensor_types]:
         with contextlib.suppress(RuntimeError, AttributeError):  # sparse, fake and half-built tensors
             for part in (tensor, tensor.grad if tensor.is_leaf else None):
-                local = getattr(part, "_local_tensor", part)
+                local: Any = getattr(part, "_local_tensor", part)
                 if type(local) in (Tensor, torch.nn.Parameter) and local.device.type == "cpu":
                     storage = local.untyped_storage()
                     found[storage._cdata] = (StorageWeakRef(storage), storage.nbytes())

@@ -13,11 +13,12 @@ def replicate(values: Tensor, like: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = like.device_mesh
-    return DTensor.from_local(_Copies.apply(values, mesh.size()), mesh, [Replicate()], run_check=False)
+    copies = _Copies.apply(values, mesh.size())  # type: ignore[no-untyped-call]
+    return DTensor.from_local(copies, mesh, [Replicate()], run_check=False)
 
 
 def first_copy(output: Any) -> Any:
-    return _First.apply(output.to_local() if is_dtensor(output) else output)
+    return _First.apply(output.to_local() if is_dtensor(output) else output)  # type: ignore[no-untyped-call]
 
 
 class _Copies(torch.autograd.Function):

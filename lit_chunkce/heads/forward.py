@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from lit_chunkce.heads.eager import eager, eager_frame
 from lit_chunkce.heads.find import head_at
 from lit_chunkce.heads.labels import shift_left
 from lit_chunkce.heads.output import ChunkedOutput, build_output
@@ -79,7 +79,7 @@ class ChunkedForward:
                 del kwargs[ours]
         return self.__wrapped__(*args, **kwargs)
 
-    @torch._disable_dynamo(recursive=False)  # the model's own forward is still compiled
+    @eager_frame  # the model's own forward is still compiled
     def _with_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         request: Request = kwargs.pop(REQUEST, None) or Request()
         task = replace(Task(self.options, kwargs.pop("token_weights", None)), **request.task_fields)
@@ -92,7 +92,7 @@ class ChunkedForward:
         loss = session.finish(output)
         return result_of(session, request, self.info, output, loss)
 
-    @torch._disable_dynamo
+    @eager
     def _start(self, task: Task, request: Request, kwargs: dict[str, Any]) -> Session:
         check_ties(self.model, self.ties)
         labels, shifted = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
@@ -108,7 +108,7 @@ class ChunkedForward:
         name = type(self.model).__name__
         return Session(name, head_at(self.model, self.paths[0]), task, given, needs_shift, source)
 
-    @torch._disable_dynamo(recursive=False)
+    @eager_frame
     def _run(self, session: Session, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         labels, ignore_index = session.labels, session.task.options.ignore_index
         if self.label_argument is not None:
@@ -121,7 +121,7 @@ class ChunkedForward:
             return self.__wrapped__(*args, **kwargs)
 
 
-@torch._disable_dynamo
+@eager
 def result_of(session: Session, request: Request, info: HeadInfo, output: Any, loss: Tensor | None) -> Any:
     assert session.run is not None
     info.last_pass, result = session.run.kind, session.run.result

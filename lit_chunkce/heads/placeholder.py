@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.errors import UnsupportedModelError, unsupported
 from lit_chunkce.heads.steps import LOGITS, Step, keep_words
 
@@ -93,7 +94,7 @@ class Placeholder:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(func, args, kwargs or {})
 
-    @torch._disable_dynamo
+    @eager
     def __getitem__(self, key: Any) -> "Placeholder":
         leading, last = self._split_key(key)
         recording = self.recording
@@ -107,7 +108,7 @@ class Placeholder:
             recording = replace(recording, words=words, steps=(*recording.steps, step))
         return self._view(recording, recording.rows[leading])
 
-    @torch._disable_dynamo
+    @eager
     def __setitem__(self, key: Any, value: Any) -> None:
         leading, last = self._split_key(key)
         if not isinstance(value, (int, float)) or not all(isinstance(p, slice) and p == slice(None) for p in leading):
@@ -116,7 +117,7 @@ class Placeholder:
         chosen[last] = True
         self._apply("masked_fill_", (self, chosen, value), {})
 
-    @torch._disable_dynamo
+    @eager
     def _apply(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recording = self.recording
         if name == "is_contiguous":
@@ -188,7 +189,7 @@ class Placeholder:
         raise unsupported(self.recording.model_name, f"it applies {operation} to its logits, which needs them whole.")
 
 
-@torch._disable_dynamo
+@eager
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     values = [*args, *kwargs.values()]
     nested = [item for value in values if isinstance(value, (list, tuple)) for item in value]

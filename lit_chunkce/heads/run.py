@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce.heads.column_parallel import first_copy, replicate
+from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.find import output_width, unwrap
 from lit_chunkce.heads.recompute import is_tokenwise, score_by_recomputing
@@ -41,7 +42,7 @@ def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator
             module.__dict__["forward"] = previous
 
 
-@torch._disable_dynamo
+@eager
 def run_head(
     model_name: str, head: nn.Module, hidden: Tensor, steps: tuple[Step, ...], labels: Tensor, task: Task
 ) -> HeadRun:

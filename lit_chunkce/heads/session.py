@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.labels import Alignment, align, infer_alignment, shift_left
 from lit_chunkce.heads.output import named_parts, own_loss, placeholders_in
@@ -35,7 +36,7 @@ class Session:
         self.alignment: Alignment | None = None
         self.loss: Tensor | None = None
 
-    @torch._disable_dynamo
+    @eager
     def cross_entropy(
         self,
         logits: Placeholder,
@@ -98,7 +99,7 @@ class Session:
         self.loss = (self.to_labels(loss) if loss.ndim else loss).to(recording.device)
         return self.loss
 
-    @torch._disable_dynamo
+    @eager
     def finish(self, output: Any) -> Tensor | None:
         """The model's loss. If it computed none, the head runs now."""
         if self.run is not None:

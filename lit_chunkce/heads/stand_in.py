@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.find import head_at, locate, output_width, unwrap
 from lit_chunkce.heads.placeholder import Placeholder, Recording
@@ -24,7 +25,7 @@ class StandIn(nn.Module):
         head = self.__dict__["_modules"].get("_real_head")
         return head if name == "_real_head" else getattr(head, name)
 
-    @torch._disable_dynamo
+    @eager
     def forward(self, *args: Any, **kwargs: Any) -> Placeholder:
         hidden, *extra = *args, *kwargs.values()
         if extra or not isinstance(hidden, Tensor):

@@ -38,5 +38,6 @@ class Task:
 def as_teacher(teacher: OpenHead, head: Head, task: Task) -> Teacher:
     """``head`` holds some of the teacher's rows: its hidden states if it is linear, and otherwise its logits."""
     folded = teacher.folded
-    described = {"logit_scale": folded.scale, "softcap": folded.softcap, "vocab_size": folded.vocab_size}
-    return Teacher(head, **described, **task.distillation)
+    return Teacher(
+        head, logit_scale=folded.scale, softcap=folded.softcap, vocab_size=folded.vocab_size, **task.distillation
+    )

@@ -70,7 +70,7 @@ class Block(nn.Module):
             x.flatten(0, 1).transpose(0, 1)[None].split(documents, 2) for x in (_turn(q, angles), _turn(k, angles), v)
         ]
         attended = torch.cat(
-            [F.scaled_dot_product_attention(*qkv, is_causal=True) for qkv in zip(*parts, strict=True)], 2
+            [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in zip(*parts, strict=True)], 2
         )
         hidden = hidden + self.out(attended[0].transpose(0, 1).reshape(*hidden.shape[:2], -1))
         return hidden + self.down(F.gelu(self.up(self.mlp_norm(hidden))))  # type: ignore[no-any-return]

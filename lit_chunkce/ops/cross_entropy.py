@@ -24,6 +24,17 @@ class CrossEntropy(Objective):
     The five ``on_`` coefficients hold the options, the token's weight and the upstream gradient.
     """
 
+    maximum: Tensor
+    total: Tensor
+    moment: Tensor
+    label_logit: Tensor
+    weighted_logits: Tensor
+    on_softmax: Tensor
+    on_lse: Tensor
+    on_entropy: Tensor
+    on_label: Tensor
+    on_smoothing: Tensor
+
     def __init__(self, inputs: Inputs, settings: Settings, tokens: Tokens, scratch: Scratch, table: Tensor) -> None:
         self.settings, self.scratch, self.table = settings, scratch, table
         self.sweeps = 2 if settings.rank else 1  # the rank needs the label's logit first

@@ -20,6 +20,7 @@ class Distillation(Objective):
     """
 
     sweeps = 2
+    value: Tensor
 
     def __init__(self, inputs: Inputs, hard: CrossEntropy, table: Tensor) -> None:
         settings = self.settings = hard.settings
@@ -47,9 +48,10 @@ class Distillation(Objective):
             self._scan_divergence(rows, columns, tiles)
             return
         for transform, raw, maximum, total in zip(self.transforms, tiles, self.maxima, self.totals, strict=True):
-            z = transform.apply(raw, columns, self._work("log p", raw))
+            work = self._work("log p", raw)
+            z = transform.read(raw, columns, work)
             raise_maximum(maximum[rows], total[rows], z.amax(1))
-            total[rows] += z.sub_(maximum[rows, None]).exp_().sum(1)
+            total[rows] += torch.sub(z, maximum[rows, None], out=work).exp_().sum(1)
 
     def merge(self, sweep: int, rows: slice) -> None:
         if self._scans_hard and sweep < self.hard.sweeps:
@@ -83,21 +85,27 @@ class Distillation(Objective):
     def gradient(self, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
         kind, raw = self.settings.divergence, tiles[0]
         slope = self._work("soft slope", raw) if self.settings.softcap else None
-        log_p, log_q = self._log_probabilities(rows, columns, tiles, slope)
         upstream = self.upstream[rows, None]
+        # A pass over a tile costs as much as the arithmetic in it, so the last operation writes the result home.
+        direct = raw.dtype == self.table.dtype and not self.settings.hard_label_weight
         if kind in ("forward_kl", "cross_entropy"):
-            soft = log_p.exp_().sub_(log_q.exp_())
+            student, spare = self._shifted_logits(rows, columns, tiles, slope)
+            on_p, on_q = upstream / self.totals[:, rows, None]
+            soft = torch.addcmul(student.exp_().mul_(on_p), spare.exp_(), -on_q, out=raw if direct else student)
         else:
+            log_p, spare = self._log_probabilities(rows, columns, tiles, slope)
             p = torch.exp(log_p, out=self._work("p", raw))
             if kind == "jsd":
-                log_q = self._log_mixture(p, log_q.exp_(), out=log_q)
+                self._log_mixture(p, spare.exp_(), out=spare)
                 upstream = upstream * (1 - self.settings.jsd_weight)
-            soft = log_p.sub_(log_q).nan_to_num_(0, 0, 0).sub_(self.centre[rows, None]).mul_(p)
-        self.transforms[0].chain(soft.mul_(upstream), columns, slope)
+            centred = log_p.sub_(spare).nan_to_num_(0, 0, 0).sub_(self.centre[rows, None])
+            soft = torch.mul(centred.mul_(p), upstream, out=raw if direct else centred)
+        self.transforms[0].chain(soft, columns, slope)
         if self.settings.hard_label_weight:
             self.hard.gradient(rows, columns, tiles)
-            soft.add_(log_q.copy_(raw))
-        raw.copy_(soft)
+            soft.add_(spare.copy_(raw))
+        if not direct:
+            raw.copy_(soft)
 
     def _scan_divergence(self, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
         kind, raw = self.settings.divergence, tiles[0]
@@ -122,14 +130,20 @@ class Distillation(Objective):
             ratio.sub_(first.clamp_(min=LOG_ZERO))
         self.sums[:, rows] += ratio.mul_(first.exp_()).sum(1)
 
+    def _shifted_logits(self, rows: slice, columns: slice, tiles: list[Tensor], slope: Tensor | None) -> list[Tensor]:
+        """The student's and the teacher's z - max z."""
+        shifted = []
+        for index, name in enumerate(("log p", "log q")):
+            work = self._work(name, tiles[index])
+            z = self.transforms[index].read(tiles[index], columns, work, None if index else slope)
+            shifted.append(torch.sub(z, self.maxima[index, rows, None], out=work))
+        return shifted
+
     def _log_probabilities(
         self, rows: slice, columns: slice, tiles: list[Tensor], slope: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        log_p = self.transforms[0].apply(tiles[0], columns, self._work("log p", tiles[0]), slope)
-        log_q = self.transforms[1].apply(tiles[1], columns, self._work("log q", tiles[1]))
-        for z, maximum, total in zip((log_p, log_q), self.maxima, self.totals, strict=True):
-            z.sub_(maximum[rows, None]).sub_(total[rows, None].log())
-        return log_p, log_q
+    ) -> list[Tensor]:
+        shifted = self._shifted_logits(rows, columns, tiles, slope)
+        return [z.sub_(total[rows, None].log()) for z, total in zip(shifted, self.totals, strict=True)]
 
     def _log_mixture(self, p: Tensor, q: Tensor, out: Tensor) -> Tensor:
         return torch.lerp(p, q, self.settings.jsd_weight, out=out).clamp_(min=torch.finfo(p.dtype).tiny).log_()

@@ -72,6 +72,11 @@ class Transform:
             out.masked_fill_(self.banned[columns], -torch.inf)
         return out
 
+    def read(self, raw: Tensor, columns: slice, out: Tensor, slope: Tensor | None = None) -> Tensor:
+        """As ``apply``, but ``raw`` itself if there is nothing to do. Do not write to the result."""
+        plain = self.bias is None and self.banned is None and self.scale == 1 and not self.softcap
+        return raw if plain and raw.dtype == out.dtype else self.apply(raw, columns, out, slope)
+
     def chain(self, gradient: Tensor, columns: slice, slope: Tensor | None) -> Tensor:
         """Take a gradient back through the ban and the softcap. Callers fold the scale into their coefficients."""
         if slope is not None:

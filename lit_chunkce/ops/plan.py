@@ -140,10 +140,12 @@ def _cost(
 
     if settings.backend == "torch":
         per_row += ALIGNMENT * (8 + wide)
-        in_place = schedule in ("fused", "online") and keeps_exponentials(settings, dtype)
-        per_cell += 1 + wide * (bool(settings.softcap) + settings.entropy if in_place else 3)
+        kept = schedule in ("fused", "online") and keeps_exponentials(settings, dtype)
+        in_place = kept or (narrow == wide and not (whole_rows or settings.rank))
+        work_tiles = bool(settings.softcap) + (settings.entropy or settings.rank) + (not in_place)
+        per_cell += 1 + wide * work_tiles
     if settings.divergence:
-        per_cell += 5 * wide
+        per_cell += wide * {"jsd": 5, "reverse_kl": 4}.get(settings.divergence, 3)
 
     if schedule != "evaluate" and inputs.weight is not None:
         width = inputs.hidden.shape[-1]

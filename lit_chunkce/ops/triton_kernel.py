@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _tanh(x):  # type: ignore[no-untyped-def]
+def _tanh(x):
     # Built from exp, which every target and the interpreter have. Near 0 that form cancels, so use the series.
     decay = tl.exp(-2 * tl.abs(x))
     far = (1 - decay) / (1 + decay)
@@ -15,9 +15,7 @@ def _tanh(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _load_block(  # type: ignore[no-untyped-def]
-    row, bias, banned, columns, words, padded_words, scale, softcap, SOFTCAP: tl.constexpr
-):
+def _load_block(row, bias, banned, columns, words, padded_words, scale, softcap, SOFTCAP: tl.constexpr):
     """A block of final logits, -inf where there is no word, and the softcap's derivative, 0 there."""
     # The mask is a multiple of 16 wide, unlike the vocabulary, so the loads stay 16 bytes wide.
     in_buffer = columns < padded_words
@@ -37,7 +35,7 @@ def _load_block(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["first_token", "tokens", "first_word", "words"])
-def row_kernel(  # type: ignore[no-untyped-def]
+def row_kernel(
     logits, row_stride, first_token, tokens, first_word, words, padded_words,
     labels, bias, banned, class_weights, constants, table, coefficients, predictions, ranks,
     SUMS: tl.constexpr, RANK: tl.constexpr, GRADIENT: tl.constexpr, PREDICT: tl.constexpr, ENTROPY: tl.constexpr,

@@ -5,13 +5,12 @@ import os
 from types import FrameType
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor
 
 
-def save_plain_arguments(module: LightningModule, frame: FrameType | None) -> None:
+def save_plain_arguments(module: Any, frame: FrameType | None) -> None:
     """Save the arguments of the outermost ``__init__``. Objects are left out: give them again when you load."""
     if _given_hyperparameters.get() is not None:  # the command line supplies its config, which is plain already
         module.save_hyperparameters(logger=False)

@@ -103,7 +103,8 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
     def logit_chunks(self, batch: Any, chunk_size: int = 128) -> Iterator[Tensor]:
         """The batch's logits, ``chunk_size`` positions at a time."""
         check_integer("chunk_size", chunk_size, low=1)
-        batch, model = as_mapping(batch), self._language_model()
+        batch = as_mapping(batch)
+        model: Any = self._language_model()
         if model is None:
             head, options = scoring.own_head(self, self._head[0]), LossOptions(**self._loss_options)
             return (api.apply_options(head(part), options) for part in self.hidden_states(batch).split(chunk_size, -2))

@@ -18,7 +18,10 @@ def decay_groups(module: nn.Module) -> list[dict[str, Any]]:
             # FSDP1 flattens parameters, so their shape says nothing there.
             is_matrix = isinstance(owner, (nn.Linear, nn.Embedding)) or type(owner).__name__ == "Conv1D"
             from_matrices[parameter.ndim >= 2 or (is_matrix and name.endswith("weight"))].append(parameter)
-    groups = [{"params": from_matrices[True]}, {"params": from_matrices[False], "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [
+        {"params": from_matrices[True]},
+        {"params": from_matrices[False], "weight_decay": 0.0},
+    ]
     if not any(group["params"] for group in groups):
         raise ValueError(f"{type(module).__name__} has no parameter that requires a gradient.")
     return [group for group in groups if group["params"]]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lit_chunkce.heads.api import find_chunked
+from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.find import head_at, head_paths, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, Request
 from lit_chunkce.heads.labels import batch_labels
@@ -78,7 +78,7 @@ def score_with_model(
         return model(*args, **kwargs, **{REQUEST: request})
 
 
-@torch._disable_dynamo
+@eager
 def score_hidden_states(
     name: str, head: nn.Module, hidden: Tensor, batch: Mapping[str, Any], causal: bool, task: Task
 ) -> tuple[Session, Tensor | None]:
