@@ -14,12 +14,13 @@ SUMS = 7
 
 
 class Distillation(Objective):
-    """The first sweep normalises p (student) and q (teacher), and the second sums the divergence.
+    """With p the student and q the teacher, an expectation under q is a running sum, and takes one sweep.
+
+    The other divergences normalise p and q in a first sweep, and are summed in a second.
 
     ``hard`` is the student's cross-entropy without temperature. It gives the token statistics too.
     """
 
-    sweeps = 2
     value: Tensor
 
     def __init__(self, inputs: Inputs, hard: CrossEntropy, table: Tensor) -> None:
@@ -29,6 +30,8 @@ class Distillation(Objective):
         # The divergence's finite terms; the student's KL that its gradient is centred on; the largest log-ratio.
         self.value, self.centre, self.largest_ratio = table[4:]
         self._scans_hard = settings.stats or settings.hard_label_weight > 0
+        self._under_teacher = settings.divergence in ("forward_kl", "cross_entropy")
+        self.sweeps = hard.sweeps if self._under_teacher else 2
         heat, banned = settings.temperature, hard.transform.banned
         teacher_bias = word_vector(inputs.teacher_bias, settings, is_global=False)
         self.transforms = (
@@ -44,28 +47,28 @@ class Distillation(Objective):
     def scan(self, sweep: int, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
         if self._scans_hard and sweep < self.hard.sweeps:
             self.hard.scan(sweep, rows, columns, tiles)
-        if sweep:
+        if sweep == 0:
+            self._scan_normalisers(rows, columns, tiles)
+        elif not self._under_teacher:
             self._scan_divergence(rows, columns, tiles)
-            return
-        for transform, raw, maximum, total in zip(self.transforms, tiles, self.maxima, self.totals, strict=True):
-            work = self._work("log p", raw)
-            z = transform.read(raw, columns, work)
-            raise_maximum(maximum[rows], total[rows], z.amax(1))
-            total[rows] += torch.sub(z, maximum[rows, None], out=work).exp_().sum(1)
 
     def merge(self, sweep: int, rows: slice) -> None:
         if self._scans_hard and sweep < self.hard.sweeps:
             self.hard.merge(sweep, rows)
         group = self.settings.group
-        if group and sweep:
+        if group and sweep == 0:
+            self._raise_maxima(rows, global_maximum(self.maxima[:, rows], group))
+            all_reduce(self.totals[:, rows], group)
+        if group and sweep == (0 if self._under_teacher else 1):
             all_reduce(self.sums[:, rows], group)
             all_reduce(self.largest_ratio[rows], group, dist.ReduceOp.MAX)
-        elif group:
-            raise_maximum(self.maxima[:, rows], self.totals[:, rows], global_maximum(self.maxima[:, rows], group))
-            all_reduce(self.totals[:, rows], group)
 
     def divergences(self) -> Tensor:
-        values = self.value.masked_fill(self.largest_ratio == torch.inf, torch.inf)
+        values, (student_total, teacher_total) = self.value, self.totals
+        if self._under_teacher:
+            normalisers = student_total / teacher_total if self.settings.divergence == "forward_kl" else student_total
+            values = values / teacher_total + normalisers.log()
+        values = values.masked_fill(self.largest_ratio == torch.inf, torch.inf)
         return values.masked_fill_(~(self.totals > 0).all(0), torch.nan)  # NaN logits must show
 
     def losses(self) -> Tensor:
@@ -88,7 +91,7 @@ class Distillation(Objective):
         upstream = self.upstream[rows, None]
         # A pass over a tile costs as much as the arithmetic in it, so the last operation writes the result home.
         direct = raw.dtype == self.table.dtype and not self.settings.hard_label_weight
-        if kind in ("forward_kl", "cross_entropy"):
+        if self._under_teacher:
             student, spare = self._shifted_logits(rows, columns, tiles, slope)
             on_p, on_q = upstream / self.totals[:, rows, None]
             soft = torch.addcmul(student.exp_().mul_(on_p), spare.exp_(), -on_q, out=raw if direct else student)
@@ -107,6 +110,35 @@ class Distillation(Objective):
         if not direct:
             raw.copy_(soft)
 
+    def _scan_normalisers(self, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
+        works = [self._work(name, raw) for name, raw in zip(("log p", "log q"), tiles, strict=True)]
+        logits = [self.transforms[index].read(tiles[index], columns, works[index]) for index in range(2)]
+        self._raise_maxima(rows, torch.stack([z.amax(1) for z in logits]))
+        student, teacher = (torch.sub(logits[i], self.maxima[i, rows, None], out=works[i]) for i in range(2))
+        terms = None
+        if self._under_teacher:
+            terms = self._finite_ratio(rows, teacher, student, out=self._work("p", tiles[0]))
+            if self.settings.divergence == "cross_entropy":
+                terms.sub_(teacher.clamp_(min=LOG_ZERO))
+        self.totals[0, rows] += student.exp_().sum(1)
+        self.totals[1, rows] += teacher.exp_().sum(1)
+        if terms is not None:
+            self.value[rows] += terms.mul_(teacher).sum(1)
+
+    def _raise_maxima(self, rows: slice, candidates: Tensor) -> None:
+        maxima = self.maxima[:, rows]
+        if self._under_teacher:  # the running value's terms are relative to both maxima, and weighted by exp
+            student_shift, teacher_shift = (maxima - torch.maximum(maxima, candidates)).nan_to_num_()
+            shift = teacher_shift.clamp_(min=LOG_ZERO) * (self.settings.divergence == "forward_kl") - student_shift
+            self.value[rows].addcmul_(shift, self.totals[1, rows]).mul_(teacher_shift.exp())
+        raise_maximum(maxima, self.totals[:, rows], candidates)
+
+    def _finite_ratio(self, rows: slice, first: Tensor, second: Tensor, out: Tensor) -> Tensor:
+        """first - second. Where the first gives a word nothing it is 0; where only the second does, that is noted."""
+        ratio = torch.sub(first, second, out=out).nan_to_num_(0, torch.inf, 0)
+        self.largest_ratio[rows] = torch.maximum(self.largest_ratio[rows], ratio.amax(1))
+        return ratio.nan_to_num_(posinf=0)
+
     def _scan_divergence(self, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
         kind, raw = self.settings.divergence, tiles[0]
         log_p, log_q = self._log_probabilities(rows, columns, tiles, None)
@@ -121,14 +153,7 @@ class Distillation(Objective):
             self.value[rows] += torch.lerp(student_kl, teacher_kl, self.settings.jsd_weight)
             return
 
-        first, second = (log_p, log_q) if kind == "reverse_kl" else (log_q, log_p)
-        # Where the first gives a word nothing, the term is 0. Where only the second does, it is infinite.
-        ratio = torch.sub(first, second, out=second).nan_to_num_(0, torch.inf, 0)
-        self.largest_ratio[rows] = torch.maximum(self.largest_ratio[rows], ratio.amax(1))
-        ratio.nan_to_num_(posinf=0)
-        if kind == "cross_entropy":
-            ratio.sub_(first.clamp_(min=LOG_ZERO))
-        self.sums[:, rows] += ratio.mul_(first.exp_()).sum(1)
+        self.sums[:, rows] += self._finite_ratio(rows, log_p, log_q, out=log_q).mul_(log_p.exp_()).sum(1)
 
     def _shifted_logits(self, rows: slice, columns: slice, tiles: list[Tensor], slope: Tensor | None) -> list[Tensor]:
         """The student's and the teacher's z - max z."""

@@ -99,7 +99,7 @@ def _candidates(inputs: Inputs, settings: Settings, dtype: torch.dtype) -> list[
             choices.append(("fused", True))
         if online:
             choices.append(("online", False))
-    if (settings.rank or settings.divergence) and inputs.weight is not None:
+    if (settings.rank or settings.divergence in ("reverse_kl", "jsd")) and inputs.weight is not None:
         choices.append((fallback, True))  # these sweep the logits twice
     return [*choices, (fallback, False)]
 
@@ -145,7 +145,7 @@ def _cost(
         work_tiles = bool(settings.softcap) + (settings.entropy or settings.rank) + (not in_place)
         per_cell += 1 + wide * work_tiles
     if settings.divergence:
-        per_cell += wide * {"jsd": 5, "reverse_kl": 4}.get(settings.divergence, 3)
+        per_cell += wide * (5 if settings.divergence == "jsd" else 3 + bool(settings.softcap))
 
     if schedule != "evaluate" and inputs.weight is not None:
         width = inputs.hidden.shape[-1]

@@ -216,15 +216,14 @@ def vocabulary_parallel(form, backend, words):
         lambda w, b: lc.token_logprobs(hidden, w, labels, bias=b, return_entropy=True, **common)[1],
         ref.plain_entropy(z) * mask,
     )
-    expected = ref.plain_divergence(ref.plain_logits(hidden, weight, bias), ref.plain_logits(*teacher).detach(), "jsd")[
-        mask
-    ].mean()
-    compare(
-        lambda w, b: lc.distillation_loss(
-            hidden, w, teacher[0], split(teacher[1]), labels, bias=b, divergence="jsd", **common
-        ),
-        expected,
-    )
+    for kind in ("jsd", "forward_kl"):
+        z = ref.plain_logits(hidden, weight, bias)
+        compare(
+            lambda w, b, kind=kind: lc.distillation_loss(
+                hidden, w, teacher[0], split(teacher[1]), labels, bias=b, divergence=kind, **common
+            ),
+            ref.plain_divergence(z, ref.plain_logits(*teacher).detach(), kind)[mask].mean(),
+        )
     weight.requires_grad_(False), bias.requires_grad_(False)
     compare(
         lambda w, b: lc.linear_cross_entropy(hidden, w, labels, bias=b, **common),

@@ -25,6 +25,7 @@ LOSSES = {
     )[0],
     "entropy": lambda *a, **k: sum(token_logprobs(*a, return_entropy=True, softcap=5.0, **k)).sum(),
     "jsd": distil("jsd"),
+    "forward_kl": distil("forward_kl"),
     "sampled": lambda *a, **k: linear_cross_entropy(*a, gradient_tolerance=0.3, **k),
 }
 
