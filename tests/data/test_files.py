@@ -20,7 +20,7 @@ FORMS = {
     "key case": CLEAN.replace('"text"', '"Text"').encode(),
     "extra keys": CLEAN.replace("{", '{"id": 1, "messages": null, ').encode(),
     "array": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
 
 
