@@ -16,6 +16,7 @@ from lit_chunkce.module import ChunkedLMModule
 CONFIG_VERSION = 1
 _HELP = ("-h", "--help")
 _NOISE = (
+    r"The dirpath has changed from",  # each run, resumed or not, gets a folder of its own
     r".*does not have many workers",  # our loaders only copy rows from a memory map
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch
 )
