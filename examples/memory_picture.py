@@ -3,7 +3,6 @@
 python examples/memory_picture.py docs/memory.png
 """
 
-import gc
 import sys
 
 import torch
@@ -29,8 +28,6 @@ def main(path, tokens=4096, vocab_size=32768, steps=4):
         trainer = Trainer(max_epochs=1, devices=1, callbacks=[monitor], logger=False, enable_checkpointing=False)
         trainer.fit(module_class(GPT(vocab_size, heads=1)), DataLoader([(row[:-1], row[1:]) for row in rows]))
         histories[f"{title}: peak {monitor.peak_mib:,.0f} MiB"] = monitor.history
-        del trainer
-        gc.collect()  # or the next run would count this model too
     plot_memory(histories, path)
     return histories
 
