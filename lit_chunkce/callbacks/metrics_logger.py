@@ -16,6 +16,7 @@ from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric
 from lit_chunkce.metrics.per_type import PerType
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.ops.sharding import is_distributed
 from lit_chunkce.ops.stats import TokenStats
 
 Metrics = dict[str, TokenMetric] | list[TokenMetric] | TokenMetric
@@ -163,7 +164,7 @@ class MetricsLogger(Callback):
     def _agreed_metrics(self, stage: str, loader: int, module: LightningModule) -> list[tuple[str, TokenMetric]]:
         """Every rank must sync the same metrics, even one that had no batch, or a batch without some field."""
         offered, running = self._running.pop((stage, loader), (set(), []))
-        if not (dist.is_available() and dist.is_initialized()):
+        if not is_distributed():
             return running
         flags = torch.tensor([int(name in offered) for name in _INPUTS], device=module.device)
         dist.all_reduce(flags)

@@ -7,11 +7,6 @@ from typing import Any
 from lit_chunkce.data.records import FIELD_NAMES
 
 
-def check_integer(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
-
-
 def check_sources(groups: Mapping[str, Any]) -> list[str]:
     """Return the dataset types: every source's name, in order of first mention."""
     example = '{"chat": "chats.jsonl"}'

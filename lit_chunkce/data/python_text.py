@@ -9,8 +9,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lit_chunkce.data.cache import atomic_folder, cache_key
-from lit_chunkce.data.options import check_integer
 from lit_chunkce.data.text import TextDataModule
+from lit_chunkce.ops.options import check_integer
 
 _END_TOKEN = "<|endoftext|>"
 _CODE_PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "urllib", "xml")
@@ -45,7 +45,7 @@ class PythonTextDataModule(TextDataModule):
         seed: int = 0,
         num_workers: int = 0,
     ) -> None:
-        check_integer("vocab_size", vocab_size, 257)  # every byte, and the end token
+        check_integer("vocab_size", vocab_size, low=257)  # every byte, and the end token
         splits = {"prose": _split(_read_prose()), "code": _split(_read_code())}
         held = {name: [{"text": text} for text in val] for name, (_, val) in splits.items()}
         super().__init__(
@@ -60,7 +60,7 @@ class PythonTextDataModule(TextDataModule):
             seed=seed,
             num_workers=num_workers,
         )
-        self._most_tokens = vocab_size
+        self._most_tokens = int(vocab_size)
         self._training_texts = [text for train, _ in splits.values() for text in train]
 
     def _default_tokenizer(self) -> Path:

@@ -17,11 +17,13 @@ from lit_chunkce.data.cache import TokenCache, cache_root
 from lit_chunkce.data.chat import PLAIN_TEMPLATE, own_template
 from lit_chunkce.data.encoding import Encoder
 from lit_chunkce.data.layout import Layout, held_out, scoring_layout, training_layout
-from lit_chunkce.data.options import check_fields, check_integer, check_sources, check_weights, fields_for
+from lit_chunkce.data.options import check_fields, check_sources, check_weights, fields_for
 from lit_chunkce.data.sampling import InterleavingSampler, MixingSampler, Progress, ResumableLoader, ShardSampler
 from lit_chunkce.data.sources import Source, SourceLike
 from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
 from lit_chunkce.metrics.token_bytes import token_byte_table
+from lit_chunkce.ops.options import check_choice, check_integer
+from lit_chunkce.ops.sharding import is_distributed
 
 _DEFAULT_VAL_FRACTION = 0.02
 
@@ -88,14 +90,13 @@ class TextDataModule(LightningDataModule):
         self.types = check_sources(groups)
         check_fields(fields or {}, self.types)
         check_weights(weights, list(sources or {}))
-        check_integer("seq_len", seq_len, 2)
-        check_integer("batch_size", batch_size, 1)
-        check_integer("seed", seed, 0)
-        check_integer("num_workers", num_workers, 0)
-        if test_windows not in ("rolling", "disjoint"):
-            raise ValueError(f'test_windows must be "rolling" or "disjoint", got {test_windows!r}.')
+        check_integer("seq_len", seq_len, low=2)
+        check_integer("batch_size", batch_size, low=1)
+        check_integer("seed", seed, low=0)
+        check_integer("num_workers", num_workers, low=0)
+        check_choice("test_windows", test_windows, ("rolling", "disjoint"))
         if test_stride is not None:
-            check_integer("test_stride", test_stride, 1)
+            check_integer("test_stride", test_stride, low=1)
             if test_stride > seq_len or test_windows != "rolling":
                 raise ValueError(f"test_stride needs rolling windows and at most seq_len={seq_len}, got {test_stride}.")
         if val_fraction is None:
@@ -108,8 +109,8 @@ class TextDataModule(LightningDataModule):
             for group in groups.values()
         )
         self.tokenizer: Any = tokenizer
-        self.seq_len = seq_len
-        self.batch_size = batch_size
+        self.seq_len = int(seq_len)
+        self.batch_size = int(batch_size)
         self.packing = packing
         self.weights = weights
         self.val_fraction = val_fraction
@@ -119,7 +120,7 @@ class TextDataModule(LightningDataModule):
         self.test_windows = test_windows
         self.test_stride = test_stride
         self.cache_dir = cache_root(cache_dir)
-        self.seed = seed
+        self.seed = int(seed)
         self.num_workers = num_workers
         self._encoder: Encoder | None = None
         self._caches: dict[Source, TokenCache] = {}
@@ -266,7 +267,7 @@ class TextDataModule(LightningDataModule):
             # These count data-parallel ranks only, so tensor-parallel ranks get the same rows.
             shard = (self.trainer or self).distributed_sampler_kwargs or {}
             return shard.get("num_replicas", 1), shard.get("rank", 0)
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if is_distributed():
             return torch.distributed.get_world_size(), torch.distributed.get_rank()
         return 1, 0
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce.heads.errors import unsupported
-from lit_chunkce.heads.find import head_at, head_paths, unwrap
+from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, HeadInfo, Request
 from lit_chunkce.heads.output import placeholders_in
 from lit_chunkce.heads.placeholder import Placeholder
@@ -47,7 +47,7 @@ def chunk_head(
     forward = ChunkedForward(core, head_paths(core, head), LossOptions(**loss_options), label_argument, causal)
     forward.ties = find_ties(core)
     for part in core.modules():
-        if part is not core and installed_forward(part) is not None:
+        if part is not core and _installed_forward(part) is not None:
             unchunk_head(part)
     core.__dict__["forward"] = forward
     return model
@@ -56,7 +56,7 @@ def chunk_head(
 def unchunk_head(model: Model) -> Model:
     """Undo ``chunk_head``."""
     for part in model.modules():
-        if isinstance(forward := part.__dict__.get("forward"), ChunkedForward):
+        if (forward := _installed_forward(part)) is not None:
             del part.__dict__["forward"]
             if forward.previous is not None:
                 part.__dict__["forward"] = forward.previous
@@ -167,16 +167,14 @@ def apply_options(logits: Tensor, options: LossOptions) -> Tensor:
     return options.softcap * torch.tanh(logits / options.softcap) if options.softcap else logits
 
 
-def installed_forward(module: nn.Module) -> ChunkedForward | None:
+def _installed_forward(module: nn.Module) -> ChunkedForward | None:
     forward = module.__dict__.get("forward")
     return forward if isinstance(forward, ChunkedForward) else None
 
 
 def find_chunked(model: nn.Module) -> ChunkedForward | None:
     """The chunked forward of the model, or of the one that PEFT wraps."""
-    core: Any = unwrap(model)
-    inner = core.get_base_model() if hasattr(type(core), "get_base_model") else core
-    return installed_forward(core) or installed_forward(inner)
+    return _installed_forward(unwrap(model)) or _installed_forward(base_model(model))
 
 
 def _require_chunked(model: nn.Module, kwargs: dict[str, Any] | None = None) -> ChunkedForward:

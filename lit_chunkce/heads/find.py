@@ -20,6 +20,13 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def base_model(module: nn.Module) -> nn.Module:
+    """As ``unwrap``, and inside PEFT's wrapper too."""
+    core: Any = unwrap(module)
+    base: nn.Module = core.get_base_model() if hasattr(type(core), "get_base_model") else core
+    return base
+
+
 def locate(model: nn.Module, path: str) -> tuple[nn.Module, str]:
     """The parent of the submodule at ``path``, and its name there. Wrappers do not count in paths."""
     parent, parts = unwrap(model), path.split(".")

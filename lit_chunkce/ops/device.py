@@ -13,6 +13,7 @@ class Device:
     max_rows: int  # more tokens a chunk gain nothing
     fast_rows: int  # with fewer, a fourth matmul costs less than the small chunks do
     tile: int  # words that torch's element-wise operations take at once
+    sample_tile: int  # sampled words that make a fast matmul
     half_dtypes: tuple[torch.dtype, ...]  # others are upcast to float32, a tile at a time
     float32_out: bool  # a half-precision matmul can add into a float32 result
 
@@ -20,9 +21,15 @@ class Device:
         return dtype if dtype.itemsize >= 4 or dtype in self.half_dtypes else torch.float32
 
 
-_CPU = Device(False, 120 * 2**20, max_rows=512, fast_rows=96, tile=8192, half_dtypes=(), float32_out=False)
+_CPU = Device(
+    accelerator=False, budget=120 * 2**20, max_rows=512, fast_rows=96, tile=8192, sample_tile=256, half_dtypes=(),
+    float32_out=False,
+)  # fmt: skip
 # A chunk's share of a gradient can overflow float16, so float16 matmuls need a float32 result.
-_ACCELERATOR = Device(True, 1000 * 2**20, 8192, 512, 8192, half_dtypes=(torch.bfloat16,), float32_out=False)
+_ACCELERATOR = Device(
+    accelerator=True, budget=1000 * 2**20, max_rows=8192, fast_rows=512, tile=8192, sample_tile=2048,
+    half_dtypes=(torch.bfloat16,), float32_out=False,
+)  # fmt: skip
 
 DEVICES = {
     "cpu": _CPU,

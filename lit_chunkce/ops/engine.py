@@ -9,8 +9,8 @@ from lit_chunkce.ops import cross_entropy, divergence, schedules
 from lit_chunkce.ops.gradients import Gradients, HeadGradients, LogitGradients
 from lit_chunkce.ops.objective import Objective
 from lit_chunkce.ops.operands import GivenLogits, LinearHead, Operand
-from lit_chunkce.ops.plan import Plan, make_plan, samples_gradient
-from lit_chunkce.ops.problem import Inputs, Outputs, Settings, accumulate_dtype, round_up
+from lit_chunkce.ops.plan import Plan, make_plan
+from lit_chunkce.ops.problem import Inputs, Outputs, Settings, accumulate_dtype, round_up, spans
 from lit_chunkce.ops.sampling import SampledGradients
 from lit_chunkce.ops.scratch import Scratch
 from lit_chunkce.ops.tokens import Tokens, select_tokens
@@ -89,7 +89,7 @@ class _Pass:
         operands = [self._operand("student", inputs.hidden, inputs.weight)]
         if inputs.teacher_hidden is not None:
             operands.append(self._operand("teacher", inputs.teacher_hidden, inputs.teacher_weight))
-        chunks, tiles = _spans(len(tokens), max(rows, 1)), _spans(settings.shard_width, plan.tile)
+        chunks, tiles = spans(len(tokens), max(rows, 1)), spans(settings.shard_width, plan.tile)
         self.grid = schedules.Grid(operands, chunks, tiles, plan.whole_rows)
 
         hard_table, soft_table = table[: cross_entropy.SUMS], table[cross_entropy.SUMS :]
@@ -118,7 +118,7 @@ class _Pass:
         student = self.grid.operands[0]
         if not isinstance(student, LinearHead):
             return LogitGradients(self.inputs.hidden, self.tokens, self.scratch)
-        if self.plan.schedule == "fused" and samples_gradient(self.settings) and self.grid.tiles and self.grid.chunks:
+        if self.plan.sample_tile and self.grid.tiles and self.grid.chunks:
             return SampledGradients(student, self.inputs, self.settings, unscale, self.grid)
         return HeadGradients(student, self.inputs, self.settings, unscale)
 
@@ -144,10 +144,6 @@ def _even_chunk_rows(tokens: int, most: int) -> int:
     """Chunks of about equal size, because a short last one runs slowly."""
     chunks = max(1, -(-tokens // most))
     return min(most, tokens, round_up(-(-tokens // chunks), 16))
-
-
-def _spans(total: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
 
 
 def _pad_table(table: Tensor, tokens: Tokens) -> Tensor:

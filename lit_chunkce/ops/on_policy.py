@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lit_chunkce.ops.options import check_number
 from lit_chunkce.ops.problem import accumulate_dtype
+from lit_chunkce.ops.sharding import is_distributed
 
 
 def kl_estimate(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def masked_whiten(
 
     def total(tensor: Tensor) -> Tensor:
         summed = tensor.sum()
-        if sync and dist.is_available() and dist.is_initialized():
+        if sync and is_distributed():
             dist.all_reduce(summed, group=group)
         return summed
 

@@ -1,6 +1,6 @@
 """Choose the schedule, and the chunk and tile sizes that keep the memory budget."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -23,6 +23,7 @@ class Plan:
     whole_rows: bool  # a chunk's logits are kept for the whole vocabulary
     dtype: torch.dtype  # of the matmuls
     device: Device
+    sample_tile: int = 0  # sampled words gathered at once; 0 where the gradients are exact
 
     @property
     def gradients_in_forward(self) -> bool:
@@ -48,10 +49,12 @@ def make_plan(inputs: Inputs, settings: Settings) -> Plan:
     dtype = accumulate_dtype(settings.dtype) if inputs.weight is None else device.matmul_dtype(settings.dtype)
     budget = settings.memory_budget or (2**62 if settings.chunk_size else device.budget)
     wanted = max(1, min(settings.chunk_size or device.max_rows, inputs.labels.numel()))
+    row_width = round_up(settings.widest_shard, ALIGNMENT)
 
-    def fit(schedule: Schedule, whole_rows: bool) -> Plan | None:
+    def fit(schedule: Schedule, whole_rows: bool, sample_tile: int = 0) -> Plan | None:
         cost = _cost(inputs, settings, device, dtype, whole_rows, schedule)
-        row_width = round_up(settings.widest_shard, ALIGNMENT)
+        if sample_tile:
+            cost = _with_sampling(cost, inputs, settings, dtype, sample_tile)
         tiles = _tile_choices(row_width if settings.backend == "triton" and not settings.divergence else device.tile)
         for choice in tiles:
             tile = min(choice, row_width)
@@ -62,9 +65,13 @@ def make_plan(inputs: Inputs, settings: Settings) -> Plan:
             else:
                 enough = rows >= (1 if choice == tiles[-1] else min(wanted, tile))
             if enough:
-                return Plan(schedule, rows, tile, whole_rows, dtype, device)
+                return Plan(schedule, rows, tile, whole_rows, dtype, device, sample_tile)
         return None
 
+    if _may_sample(inputs, settings):
+        for sample_tile in _tile_choices(min(device.sample_tile, row_width)):
+            if (plan := fit("fused", True, sample_tile)) is not None:
+                return plan
     for schedule, whole_rows in _candidates(inputs, settings, dtype):
         plan = fit(schedule, whole_rows)
         if plan is not None:
@@ -95,18 +102,17 @@ def _candidates(inputs: Inputs, settings: Settings, dtype: torch.dtype) -> list[
     upstream_needed = settings.entropy_grad or (settings.reduction == "none" and trained_head)
     if fallback == "recompute" and inputs.weight is not None and not upstream_needed:
         online = not trained_head and keeps_exponentials(settings, dtype)
-        if not online or samples_gradient(settings):
-            choices.append(("fused", True))
-        if online:
-            choices.append(("online", False))
+        choices.append(("online", False) if online else ("fused", True))
     if (settings.rank or settings.divergence in ("reverse_kl", "jsd")) and inputs.weight is not None:
         choices.append((fallback, True))  # these sweep the logits twice
     return [*choices, (fallback, False)]
 
 
-def samples_gradient(settings: Settings) -> bool:
+def _may_sample(inputs: Inputs, settings: Settings) -> bool:
     # With "none" the upstream gradient, and so the size of the error, is unknown in forward.
-    return settings.gradient_tolerance > 0 and settings.reduction != "none"
+    upstream_known = settings.reduction != "none" and not settings.entropy_grad
+    has_matmuls = inputs.weight is not None and (settings.hidden_grad or settings.weight_grad)
+    return settings.gradient_tolerance > 0 and upstream_known and has_matmuls
 
 
 def _tile_choices(widest: int) -> list[int]:
@@ -156,9 +162,16 @@ def _cost(
             per_row += width * (narrow + wide)
             per_word += width * (narrow + wide)
             per_cell += wide
-        if schedule == "fused" and samples_gradient(settings):
-            fixed += 112 * words + 4 * width * wide
-            per_row += width * 2 * wide
-            per_word += width * (inputs.weight.dtype.itemsize + narrow + 2 * wide)
-            per_cell += narrow + wide
     return _Cost(fixed, per_row, per_word, per_cell)
+
+
+def _with_sampling(cost: _Cost, inputs: Inputs, settings: Settings, dtype: torch.dtype, sample_tile: int) -> _Cost:
+    assert inputs.weight is not None
+    wide, narrow, width = accumulate_dtype(settings.dtype).itemsize, dtype.itemsize, inputs.hidden.shape[-1]
+    probabilities = 112 * round_up(settings.widest_shard, ALIGNMENT)
+    mixed = narrow < wide  # the CPU makes float32 temporaries for an operation between two dtypes
+    gathered_rows = sample_tile * width * (inputs.weight.dtype.itemsize + narrow + wide + 2 * wide * mixed)
+    per_row = (sample_tile + width) * (narrow + 2 * wide * mixed)
+    return replace(
+        cost, fixed=cost.fixed + probabilities + gathered_rows + 4 * width * wide, per_row=cost.per_row + per_row
+    )

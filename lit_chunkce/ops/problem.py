@@ -80,3 +80,7 @@ def accumulate_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def spans(total: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, total)) for start in range(0, total, step)]

@@ -1,52 +1,19 @@
 """Unbiased gradients from a sample of the vocabulary's columns, for ``gradient_tolerance``."""
 
-import hashlib
 import math
-from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from lit_chunkce.ops.draws import fresh_generator
 from lit_chunkce.ops.gradients import HeadGradients
 from lit_chunkce.ops.operands import LinearHead, length
-from lit_chunkce.ops.options import check_integer
 from lit_chunkce.ops.plan import ALIGNMENT
-from lit_chunkce.ops.problem import Inputs, Settings, round_up
+from lit_chunkce.ops.problem import Inputs, Settings, round_up, spans
 from lit_chunkce.ops.schedules import Grid
 
 _WORTHWHILE_SHARE = 0.7  # above this share of the columns, gathering them costs more than it saves
 _HEADROOM = 1.25  # a GPU fixes the number of columns at the first chunk, and later ones may need more
-
-
-@dataclass
-class _Stream:
-    seed: int | None = None
-    step: tuple[int, ...] = ()
-    calls: int = 0
-
-
-_stream = _Stream()
-
-
-def set_sampling_step(*step: int) -> None:
-    """Restart the draws of ``gradient_tolerance`` at a place that depends only on torch's seed and ``step``.
-
-    Call it before each step of your own loop, and a resumed run draws what an unbroken one would.
-    ``ChunkedLMModule`` and the mixin do so by themselves.
-    """
-    for number in step:
-        check_integer("step", number)
-    _stream.seed, _stream.step, _stream.calls = torch.initial_seed(), tuple(map(int, step)), 0
-
-
-def _fresh_generator() -> torch.Generator:
-    if _stream.seed != torch.initial_seed():
-        set_sampling_step()
-    _stream.calls += 1
-    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-    digest = hashlib.blake2b(repr((_stream.seed, _stream.step, _stream.calls, rank)).encode(), digest_size=7)
-    return torch.Generator().manual_seed(int.from_bytes(digest.digest(), "little"))
 
 
 class SampledGradients(HeadGradients):
@@ -64,10 +31,9 @@ class SampledGradients(HeadGradients):
             raise ValueError("gradient_tolerance needs float64 for its probabilities, which MPS lacks.")
         self.grid, self.tolerance = grid, settings.gradient_tolerance
         self.labels = head.tokens.labels - settings.shard_start
-        self.generator = _fresh_generator()
+        self.generator = fresh_generator()
         self.norms = head.tokens.weights.new_zeros(head.words)
         self.column_sums = torch.zeros_like(self.norms)
-        self.row_sums = torch.zeros_like(head.tokens.weights)
         self.count: int | None = None  # columns a chunk, once an accelerator has fixed it
         self.exact = False  # sampling did not pay, so the rest of the call does not try
         self.means: tuple[Tensor, Tensor] | None = None
@@ -75,10 +41,8 @@ class SampledGradients(HeadGradients):
     def add(self, rows: slice, columns: slice, gradient: Tensor) -> None:
         if self.exact:
             super().add(rows, columns, gradient)
-            return
-        torch.linalg.vector_norm(gradient, dim=0, dtype=self.dtype, out=self.norms[columns])
-        self.row_sums[rows] += gradient.sum(1, dtype=self.dtype)
-        self.column_sums[columns] += self._column_sums(gradient)
+        else:
+            torch.linalg.vector_norm(gradient, dim=0, dtype=self.dtype, out=self.norms[columns])
 
     def finish_rows(self, rows: slice) -> None:
         if not self.exact:
@@ -88,9 +52,7 @@ class SampledGradients(HeadGradients):
             else:
                 self.exact = True
                 for columns in self.grid.tiles:
-                    gradient = self.head.tile(rows, columns)
-                    self.column_sums[columns] -= self._column_sums(gradient)
-                    super().add(rows, columns, gradient)
+                    super().add(rows, columns, self.head.tile(rows, columns))
         super().finish_rows(rows)
 
     def finish(self) -> None:
@@ -140,34 +102,46 @@ class SampledGradients(HeadGradients):
 
     def _add_sample(self, rows: slice, kept: Tensor, scales: Tensor) -> None:
         head, scratch, dtype = self.head, self.scratch, self.scratch.plan.dtype
+        tokens, tile = length(rows), scratch.plan.sample_tile
         if self.means is None:
             self.means = (
                 self._mean([head.weight[columns] for columns in self.grid.tiles]),
                 self._mean([head.hidden(rows)]),
             )
         weight_mean, hidden_mean = self.means
+        self._add_sums(rows, weight_mean)
         whole = head.tile(rows, slice(0, head.words))
-        centred = scratch.per_token("centred hidden", length(rows), head.width, dtype)
-        torch.sub(head.hidden(rows), hidden_mean, out=centred)
-        for words, scale in zip(kept.split(scratch.plan.tile), scales[:, None].split(scratch.plan.tile), strict=True):
+        centred = torch.sub(head.hidden(rows), hidden_mean, out=scratch.per_token("centred", tokens, head.width, dtype))
+        for words, scale in zip(kept.split(tile), scales.split(tile), strict=True):
             size = words.shape[0]
-            gathered = scratch.dense("sample", length(rows), size, dtype)
+            gathered = scratch.per_sampled_word("sample", size, tokens, dtype, max_width=scratch.rows)
             if scratch.word_major:
-                sample = torch.index_select(whole.T, 0, words, out=gathered.view(size, -1)).T
+                sample = torch.index_select(whole.T, 0, words, out=gathered).T
             else:
-                sample = torch.index_select(whole, 1, words, out=gathered)
-            sample.mul_(scale.T)
+                sample = torch.index_select(whole, 1, words, out=gathered.view(tokens, size))
+            sample.mul_(scale)
             if self.hidden is not None:
-                source = scratch.per_word("sampled rows", size, head.width, head.weight.dtype)
-                weight = scratch.per_word("centred rows", size, head.width, dtype)
-                weight.copy_(torch.index_select(head.weight, 0, words, out=source)).sub_(weight_mean)
+                source = scratch.per_sampled_word("sampled rows", size, head.width, head.weight.dtype)
+                weight = scratch.per_sampled_word("centred rows", size, head.width, dtype)
+                torch.sub(torch.index_select(head.weight, 0, words, out=source), weight_mean, out=weight)
                 self._add_product(self.hidden_sum(rows), sample, weight, per_token=True)
             if self.weight is not None:
-                part = scratch.per_word("sampled gradient", size, head.width, self.dtype).zero_()
-                self._add_product(part, sample.T, centred, per_token=False)
+                part = scratch.per_sampled_word("sampled gradient", size, head.width, self.dtype).zero_()
+                for piece in spans(size, scratch.plan.tile):
+                    self._add_product(part[piece], sample[:, piece].T, centred, per_token=False)
                 self.weight.index_add_(0, words, part)
+
+    def _add_sums(self, rows: slice, weight_mean: Tensor) -> None:
+        """The exact part: G's row sums times the mean weight, and its column sums, which ``finish`` uses."""
+        row_sums = self.norms.new_zeros(length(rows))
+        for columns in self.grid.tiles:
+            gradient = self.head.tile(rows, columns)
+            if self.hidden is not None:
+                row_sums += gradient.sum(1, dtype=self.dtype)
+            if self.weight is not None or self.bias is not None:
+                self.column_sums[columns] += self._column_sums(gradient)
         if self.hidden is not None:
-            self.hidden_sum(rows).addcmul_(self.row_sums[rows, None], weight_mean)
+            self.hidden_sum(rows).addcmul_(row_sums[:, None], weight_mean)
 
     def _mean(self, blocks: list[Tensor]) -> Tensor:
         total = blocks[0].new_zeros(blocks[0].shape[1], dtype=self.dtype)

@@ -30,6 +30,9 @@ class Scratch:
     def per_word(self, name: str, words: int, width: int, dtype: torch.dtype) -> Tensor:
         return self._flat(name, self.plan.tile * width, dtype)[: words * width].view(words, width)
 
+    def per_sampled_word(self, name: str, words: int, width: int, dtype: torch.dtype, *, max_width: int = 0) -> Tensor:
+        return self._flat(name, self.plan.sample_tile * (max_width or width), dtype)[: words * width].view(words, width)
+
     def dense(self, name: str, rows: int, words: int, dtype: torch.dtype) -> Tensor:
         """A contiguous tile, for operations that would copy a strided one."""
         return self._flat(name, self.rows * self.plan.tile, dtype)[: rows * words].view(rows, words)

@@ -15,6 +15,10 @@ class VocabShard(NamedTuple):
     group: str = ""
 
 
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def is_dtensor(value: object) -> bool:
     if type(value) in (Tensor, torch.nn.Parameter):
         return False

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_chunkce.heads.labels import as_mapping, batch_labels
-from lit_chunkce.ops.sharding import is_dtensor
+from lit_chunkce.ops.sharding import is_distributed, is_dtensor
 
 
 def mean_over_ranks(values: Tensor) -> Tensor:
     """Tensor-parallel ranks repeat each other's values, which leaves a mean as it is."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return values
     values = values.clone()
     dist.all_reduce(values)
@@ -60,7 +60,7 @@ class GlobalMean:
                 "global_mean needs automatic optimization. Set global_mean=False, and scale each loss with "
                 "lit_chunkce.global_mean_scales if you want one mean over all tokens."
             )
-        if trainer.world_size > 1 and not (dist.is_available() and dist.is_initialized()):
+        if trainer.world_size > 1 and not is_distributed():
             raise ValueError(
                 f"global_mean needs torch.distributed, which {type(trainer.strategy).__name__} does not use. "
                 "Set global_mean=False."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_chunkce.heads.api import find_chunked
 from lit_chunkce.heads.eager import eager
-from lit_chunkce.heads.find import head_at, head_paths, unwrap
+from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, Request
 from lit_chunkce.heads.labels import batch_labels
 from lit_chunkce.heads.placeholder import Placeholder
@@ -24,8 +24,7 @@ _NOT_FOR_THE_MODEL = ("labels", "shift_labels", "token_weights", "type_ids", "nu
 
 def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The batch's fields that the model's forward can take."""
-    core: Any = unwrap(model)
-    base = core.get_base_model() if hasattr(type(core), "get_base_model") else core
+    base = base_model(model)
     parameters = inspect.signature(type(base).forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     kwargs = {
@@ -63,15 +62,15 @@ def chunked_forward(model: nn.Module, head: Any, label_argument: str | None, opt
 def score_with_model(
     model: nn.Module, forward: ChunkedForward, batch: Mapping[str, Any], causal: bool, task_fields: dict[str, Any]
 ) -> Any:
-    core: Any = forward.model
+    core = forward.model
     config = getattr(core, "config", None)
     is_seq2seq = getattr(config, "is_encoder_decoder", False)
     has_labels = batch.get("labels") is not None or batch.get("shift_labels") is not None
     if is_seq2seq and not has_labels:
         raise ValueError(f"{type(core).__name__} is an encoder-decoder model, so its batches need 'labels'.")
-    base = core.get_base_model() if hasattr(type(core), "get_base_model") else core
     # Some causal models expect shifted labels. With unshifted ones they would learn to copy their input.
-    request = Request(force_shift=not has_labels or type(base).__name__.endswith("ForCausalLM"), **task_fields)
+    force_shift = not has_labels or type(base_model(core)).__name__.endswith("ForCausalLM")
+    request = Request(force_shift=force_shift, **task_fields)
     args, kwargs = model_arguments(model, batch)
     kwargs |= label_arguments(batch, causal, task_fields["options"].ignore_index)
     with forward_replaced(core, forward):

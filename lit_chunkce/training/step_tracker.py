@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_chunkce.heads.find import unwrap
-from lit_chunkce.ops.sampling import set_sampling_step
+from lit_chunkce.ops.draws import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.global_mean import GlobalMean
 
@@ -69,6 +69,7 @@ class StepTracker(Callback):
             self.global_mean.rescale(optimizer, trainer.accumulate_grad_batches)
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        set_sampling_step()
         if hasattr(pl_module, "_scored"):
             pl_module._scored = None
 

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_chunkce import linear_cross_entropy, set_sampling_step
+from lit_chunkce.ops import call, engine
 from lit_chunkce.ops.device import DEVICES
 from tests import reference as ref
 
@@ -72,6 +73,33 @@ def test_draws_follow_the_seed_and_leave_torchs_stream_alone():
     assert torch.equal(first, two_draws(1, 7))
     assert not torch.equal(first, two_draws(2, 7))
     assert not torch.equal(first, two_draws(1, 8))
+
+
+def test_seeding_again_repeats_the_draws():
+    problem, runs = zipf_problem(), []
+    for _ in range(2):
+        torch.manual_seed(3)
+        runs.append(torch.stack([gradients(problem, gradient_tolerance=0.05)[1] for _ in range(2)]))
+    assert torch.equal(runs[0], runs[1])
+    assert not torch.equal(runs[0][0], runs[0][1])
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_it_never_costs_a_matmul_or_a_chunk(monkeypatch, trained):
+    plans, make_plan = [], engine.make_plan
+    monkeypatch.setattr(engine, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
+    hidden = torch.empty(4096, 768, device="meta", requires_grad=True)
+    weight = torch.empty(50257, 768, device="meta", requires_grad=trained)
+    monkeypatch.setattr(call, "choose_backend", lambda *_: ("torch", "cpu"))
+    for budget in (None, "64MiB", "26MiB", "8MiB"):
+        for tolerance in (0, 0.01):
+            labels = torch.empty(4096, dtype=torch.long, device="meta")
+            linear_cross_entropy(hidden, weight, labels, memory_budget=budget, gradient_tolerance=tolerance)
+        exact, sampled = plans[-2:]
+        assert sampled.gradients_in_forward >= exact.gradients_in_forward
+        assert sampled.sample_tile or sampled == exact
+    assert plans[1].sample_tile
+    assert plans[1].rows == plans[0].rows
 
 
 @pytest.mark.parametrize(
