@@ -11,6 +11,7 @@ from lit_chunkce.ops.problem import Inputs, Settings, accumulate_dtype, round_up
 
 ALIGNMENT = 64  # tiles start at multiples of this many words, which keeps matmuls and loads on their fast path
 MAX_ELEMENTS = 2**31 - 1
+SKETCH_WIDTH = 8  # columns of the small matmuls by which sampling estimates its error
 
 Schedule = Literal["evaluate", "fused", "online", "recompute"]
 
@@ -168,10 +169,12 @@ def _cost(
 def _with_sampling(cost: _Cost, inputs: Inputs, settings: Settings, dtype: torch.dtype, sample_tile: int) -> _Cost:
     assert inputs.weight is not None
     wide, narrow, width = accumulate_dtype(settings.dtype).itemsize, dtype.itemsize, inputs.hidden.shape[-1]
-    probabilities = 112 * round_up(settings.widest_shard, ALIGNMENT)
+    probabilities = (88 + 2 * SKETCH_WIDTH * wide) * round_up(settings.widest_shard, ALIGNMENT)
     mixed = narrow < wide  # the CPU makes float32 temporaries for an operation between two dtypes
     gathered_rows = sample_tile * width * (inputs.weight.dtype.itemsize + narrow + wide + 2 * wide * mixed)
     per_row = (sample_tile + width) * (narrow + 2 * wide * mixed)
     return replace(
-        cost, fixed=cost.fixed + probabilities + gathered_rows + 4 * width * wide, per_row=cost.per_row + per_row
+        cost,
+        fixed=cost.fixed + probabilities + gathered_rows + 6 * SKETCH_WIDTH * width * wide,
+        per_row=cost.per_row + per_row,
     )

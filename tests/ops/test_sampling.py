@@ -57,6 +57,45 @@ def test_the_error_follows_the_tolerance(backend, host_branch, trained):
         assert 0.003 < ref.relative_error(ours, truth) < 0.045
 
 
+def test_the_weights_error_holds_where_rare_words_rows_are_coherent():
+    """With many tokens of few kinds, a rare word's small gradients all point one way, and add up."""
+    hidden, weight, bias, _ = zipf_problem(words=3000)
+    hidden = (hidden.detach()[:3] * 3).repeat(170, 1).requires_grad_()
+    probabilities = ref.plain_logits(hidden, weight, bias).softmax(1)
+    problem = (hidden, weight, bias, torch.multinomial(probabilities, 1)[:, 0])
+    found, exact = gradients(problem, gradient_tolerance=0.02), gradients(problem, ref.plain_loss)
+    assert 0.005 < ref.relative_error(found[2], exact[2]) < 0.03
+
+
+def test_the_hidden_error_holds_where_rare_words_have_long_rows():
+    hidden, weight, bias, _ = zipf_problem(words=3000)
+    hidden, weight = (hidden.detach() / 50).requires_grad_(), weight.detach()
+    weight[100:] *= 10
+    labels = torch.multinomial(ref.plain_logits(hidden, weight, bias).softmax(1)[:, :100], 1)[:, 0]
+    problem = (hidden, weight, bias.detach(), labels)
+    found, exact = gradients(problem, gradient_tolerance=0.02), gradients(problem, ref.plain_loss)
+    assert 0.005 < ref.relative_error(found[1], exact[1]) < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(half_matmuls, host_branch, dtype):
+    *operands, labels = zipf_problem()
+    halves = [operand.detach().to(dtype).requires_grad_() for operand in operands]
+    exact = gradients([*(half.detach().double().requires_grad_() for half in halves), labels], ref.plain_loss)
+    found = gradients([*halves, labels], gradient_tolerance=0.05, chunk_size=12)
+    for index in (1, 2):
+        assert 0.01 < ref.relative_error(found[index], exact[index]) < 0.075
+
+
+@pytest.mark.parametrize("row", [0, 20])
+def test_nan_reaches_the_gradients(host_branch, row):
+    problem = zipf_problem()
+    problem[0].detach()[row, 0] = torch.nan
+    _, hidden, weight, _ = gradients(problem, gradient_tolerance=0.05, chunk_size=12)
+    assert hidden[row].isnan().all()
+    assert weight.isnan().any()
+
+
 def test_draws_follow_the_seed_and_leave_torchs_stream_alone():
     problem = zipf_problem()
 
