@@ -31,7 +31,7 @@ def peak_mib() -> float:
 
 
 def measure(corpus: Path, megabytes: int) -> None:
-    from lit_chunkce.data import TextDataModule
+    from lit_chunkce import TextDataModule
 
     folder = corpus.parent
     before, start = peak_mib(), time.perf_counter()

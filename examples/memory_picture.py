@@ -3,6 +3,7 @@
 python examples/memory_picture.py docs/memory.png
 """
 
+import gc
 import sys
 
 import torch
@@ -19,14 +20,20 @@ class PlainLoss(ChunkedLMModule):
         return F.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten())
 
 
+def monitored_fit(module_class, tokens, vocab_size, steps):
+    seed_everything(0)
+    rows = torch.randint(vocab_size, (steps, tokens + 1))
+    monitor = BackwardMemoryMonitor(every_n_steps=1)
+    trainer = Trainer(max_epochs=1, devices=1, callbacks=[monitor], logger=False, enable_checkpointing=False)
+    trainer.fit(module_class(GPT(vocab_size, heads=1)), DataLoader([(row[:-1], row[1:]) for row in rows]))
+    return monitor
+
+
 def main(path, tokens=4096, vocab_size=32768, steps=4):
     histories = {}
     for title, module_class in {"Plain loss": PlainLoss, "lit_chunkce": ChunkedLMModule}.items():
-        seed_everything(0)
-        rows = torch.randint(vocab_size, (steps, tokens + 1))
-        monitor = BackwardMemoryMonitor(every_n_steps=1)
-        trainer = Trainer(max_epochs=1, devices=1, callbacks=[monitor], logger=False, enable_checkpointing=False)
-        trainer.fit(module_class(GPT(vocab_size, heads=1)), DataLoader([(row[:-1], row[1:]) for row in rows]))
+        gc.collect()  # a Trainer and its module refer to each other, so the last run's would still count
+        monitor = monitored_fit(module_class, tokens, vocab_size, steps)
         histories[f"{title}: peak {monitor.peak_mib:,.0f} MiB"] = monitor.history
     plot_memory(histories, path)
     return histories

@@ -11,9 +11,9 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_chunkce.formats import CONFIG_VERSION, check_version
 from lit_chunkce.module import ChunkedLMModule
 
-CONFIG_VERSION = 1
 _HELP = ("-h", "--help")
 _NOISE = (
     r"The dirpath has changed from",  # each run, resumed or not, gets a folder of its own
@@ -29,9 +29,10 @@ class _CLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # DDP starts the command again from sys.argv, so that stays as it was typed.
         self.config = parser.parse_args(_with_config_paths(sys.argv[1:]))
-        version = self.config[self.config.subcommand].config_version
-        if version != CONFIG_VERSION:
-            parser.error(f"config_version is {version}, and this lit_chunkce reads {CONFIG_VERSION}. Upgrade it.")
+        try:
+            check_version("config_version", self.config[self.config.subcommand].config_version, CONFIG_VERSION)
+        except ValueError as error:
+            parser.error(str(error))
 
     def _parse_ckpt_path(self) -> None:
         """Lightning lets a checkpoint's settings override those that were typed. Here they only fill in for none."""

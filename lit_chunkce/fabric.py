@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_chunkce.heads.api import chunk_head, find_chunked
 from lit_chunkce.heads.find import unwrap
-from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.ops.options import LossOptions, check_option_names
 
 
 class ChunkedLMHook:
@@ -24,6 +24,7 @@ class ChunkedLMHook:
     def __init__(
         self, head: str | None = None, *, label_argument: str | None = None, causal: bool = True, **loss_options: Any
     ) -> None:
+        check_option_names("ChunkedLMHook", loss_options)
         LossOptions(**loss_options)
         self._arguments = {"head": head, "label_argument": label_argument, "causal": causal, **loss_options}
         self._skipped: list[weakref.ref[nn.Module]] = []

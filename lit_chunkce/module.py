@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from lit_chunkce.callbacks.metrics_logger import Metrics, named_metrics
+from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
 from lit_chunkce.heads.find import head_paths
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
-from lit_chunkce.ops.options import LossOptions, check_number
+from lit_chunkce.ops.options import LossOptions, check_number, check_option_names
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.clipping import clip_across_meshes, clips_by_norm_itself
 from lit_chunkce.training.hyperparameters import save_plain_arguments
@@ -71,6 +72,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
     ) -> None:
         super().__init__()
         save_plain_arguments(self, inspect.currentframe())
+        check_option_names("ChunkedLMModule", loss_options)
         if LossOptions(**loss_options).reduction == "none":
             raise ValueError("reduction='none' leaves nothing to optimise. Pass it to a call of chunked_loss instead.")
         check_number("learning_rate", learning_rate, low=0)
@@ -131,6 +133,9 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             clip_across_meshes(optimizer, gradient_clip_val)
         else:
             self.trainer.strategy.model.clip_grad_norm_(gradient_clip_val)  # type: ignore[union-attr, operator]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_version("The checkpoint's format", checkpoint.get("lit_chunkce_format", 1), CHECKPOINT_VERSION)
 
     def _callback_types(self) -> list[type[Callback]]:
         return [*super()._callback_types(), ModuleLogger]

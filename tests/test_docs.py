@@ -1,6 +1,7 @@
 """Each page's Python blocks run in order, as one program, and its links lead somewhere."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -31,3 +32,21 @@ def test_the_yaml_is_accepted(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main()
     assert yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]["memory_budget"] == "256MiB"
+
+
+COMMANDS = [
+    line
+    for page in PAGES
+    for block in blocks(page, "bash")
+    for line in block.splitlines()
+    if line.startswith("lightning ") and "runs/" not in line  # test_cli.py makes a run, and uses its files
+]
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_the_commands_are_accepted(line, monkeypatch, capsys):
+    arguments = [argument for argument in shlex.split(line, comments=True) if argument != "--print_config"]
+    monkeypatch.setattr(sys, "argv", [*arguments, "--print_config"])
+    with pytest.raises(SystemExit, match="0"):
+        cli.main()
+    assert yaml.safe_load(capsys.readouterr().out)["config_version"] == 1

@@ -20,6 +20,7 @@ def test_existing_trainer():
 def test_memory_picture(tmp_path):
     plain, chunked = memory_picture.main(tmp_path / "memory.png", tokens=1024, vocab_size=8192, steps=1).values()
     assert plain[0]["backward_spike_mib"] >= 32 > 2 * chunked[0]["backward_spike_mib"]  # the logits are 32 MiB
+    assert chunked[0]["baseline_mib"] <= plain[0]["baseline_mib"] + 0.1
     assert (tmp_path / "memory.png").stat().st_size > 5000
 
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -14,21 +13,23 @@ import lightning
 heavy = {"transformers", "triton", "matplotlib", "tokenizers", "torchdata", "peft"} - set(sys.modules)
 import lit_chunkce
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
-assert "unpacked" in lit_chunkce.__file__
+assert "installed" in lit_chunkce.__file__
 assert all(hasattr(lit_chunkce, name) for name in lit_chunkce.__all__)
 
-from lit_chunkce.cli import main
-sys.argv[1:] = ["fit", "--config", "long_ctx", "--print_config"]
-main()
+import torch
+trainer = lightning.Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False)
+trainer.fit(lit_chunkce.ChunkedLMModule(lit_chunkce.GPT(16)), [torch.arange(8)[None]])
+assert 0 < trainer.callback_metrics["train/loss"] < 4
 """
 
 
-def test_the_wheel_has_its_configs_and_imports_nothing_heavy(tmp_path):
+def test_the_installed_wheel_trains_and_imports_nothing_heavy(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall("unpacked")
-        assert "lit_chunkce/py.typed" in wheel.namelist()
-    printed = subprocess.check_output(
-        [sys.executable, "-c", CHECK], env=os.environ | {"PYTHONPATH": "unpacked"}, text=True
-    )
-    assert "seq_len: 8192" in printed
+    install = ["-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--no-index", "--target", "installed"]
+    subprocess.run([sys.executable, *install, *tmp_path.glob("*.whl")], check=True)
+    assert Path("installed/lit_chunkce/py.typed").is_file()
+    environment = os.environ | {"PYTHONPATH": "installed"}
+    subprocess.run([sys.executable, "-c", CHECK], env=environment, check=True)
+
+    command = ["installed/bin/lightning", "fit", "--config", "long_ctx", "--print_config"]
+    assert "seq_len: 8192" in subprocess.check_output(command, env=environment, text=True)

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from lit_chunkce.callbacks.memory_plot import figure_class, plot_memory
 from lit_chunkce.callbacks.memory_probes import AllocatorProbe, Probe, choose_probe
-from lit_chunkce.callbacks.metrics_logger import ends_optimizer_step, steps_done
+from lit_chunkce.callbacks.position import ends_optimizer_step, steps_done
 from lit_chunkce.ops.options import check_integer, check_positive
 
 _log = logging.getLogger(__name__)

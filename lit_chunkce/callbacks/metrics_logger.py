@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import MetricCollection
 
+from lit_chunkce.callbacks.position import ends_optimizer_step, steps_done
 from lit_chunkce.callbacks.sampler_padding import real_rows, without_repeat
 from lit_chunkce.heads.labels import Alignment, as_mapping, batch_labels
 from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric
@@ -40,16 +41,6 @@ def named_metrics(metrics: Metrics | MetricCollection) -> list[tuple[str, TokenM
             raise ValueError(f"Two metrics would be logged as {key[0]!r}. Give metrics as a dict, with your own names.")
         named[key] = metric
     return [(name, metric) for (name, _), metric in named.items()]
-
-
-def ends_optimizer_step(trainer: Trainer) -> bool:
-    loop = trainer.fit_loop.epoch_loop
-    return loop._accumulated_batches_reached() or loop._num_ready_batches_reached()
-
-
-def steps_done(trainer: Trainer) -> int:
-    """The step that Lightning logs under. Unlike ``global_step``, it is the same all through a batch."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 class MetricsLogger(Callback):
@@ -157,7 +148,7 @@ class MetricsLogger(Callback):
             for name, metric in self._agreed_metrics(stage, loader, module):
                 with metric.sync_context(process_group=metric.process_group):
                     sums = metric.sums.cpu()
-                for part, value in metric.counted_values(sums).items():
+                for part, value in metric._counted_values(sums).items():
                     key = f"{stage}/{name}/{part}" if part else f"{stage}/{name}"
                     self._log(module, key + suffix, value, prog_bar=key in _IN_PROGRESS_BAR)
 

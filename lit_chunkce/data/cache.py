@@ -20,9 +20,8 @@ from tqdm import tqdm
 from lit_chunkce.data.chat import own_template
 from lit_chunkce.data.encoding import Encoder, Passage
 from lit_chunkce.data.sources import Source
+from lit_chunkce.formats import CACHE_VERSION
 
-# Raise this when the files' layout changes, or the tokens that the same input gives.
-FORMAT_VERSION = 1
 DOCUMENT = np.dtype(
     [("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("counts", "<i8", 3), ("crc", "<u4"), ("end_added", "?")]
 )
@@ -35,7 +34,7 @@ def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
 
 
 def cache_key(*parts: Any) -> str:
-    return f"v{FORMAT_VERSION}-{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
+    return f"v{CACHE_VERSION}-{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
 
 
 @contextlib.contextmanager
@@ -149,4 +148,4 @@ def _write(folder: Path, name: str, passages: Iterable[Passage], unknown_id: int
             f"Source {name!r} has nothing to score: none of its {summary['skipped_records']} record(s) has text, a "
             "completion or an assistant turn."
         )
-    (folder / "summary.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **summary}))
+    (folder / "summary.json").write_text(json.dumps({"format_version": CACHE_VERSION, **summary}))

@@ -11,6 +11,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_chunkce.data.batches import FILLER, Row, RowDataset
 from lit_chunkce.data.layout import Indices
+from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
 
 
 class ShardSampler(DistributedSampler[int]):
@@ -73,9 +74,10 @@ class Progress:
         self.plan, self._resuming = plan, False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "batches": self.batches, "plan": list(self.plan)}
+        return {"version": CHECKPOINT_VERSION, "epoch": self.epoch, "batches": self.batches, "plan": list(self.plan)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_version("The version of the saved data state", state.get("version", 1), CHECKPOINT_VERSION)
         self.epoch, self.batches, self.plan = state["epoch"], state["batches"], list(state["plan"])
         self._resuming = self.epoch is not None
 

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce.heads.errors import unsupported
-from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
+from lit_chunkce.heads.find import base_model, head_at, head_paths, is_under_fsdp, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, HeadInfo, Request
 from lit_chunkce.heads.output import placeholders_in
+from lit_chunkce.heads.overrides import evaluating, forward_replaced
 from lit_chunkce.heads.placeholder import Placeholder
-from lit_chunkce.heads.recompute import evaluating
-from lit_chunkce.heads.run import forward_replaced, is_under_fsdp
 from lit_chunkce.heads.stand_in import standing_in
 from lit_chunkce.heads.steps import replay
 from lit_chunkce.heads.task import OpenHead
 from lit_chunkce.heads.ties import find_ties
-from lit_chunkce.ops.options import LossOptions, check_integer
+from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,6 +42,7 @@ def chunk_head(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+    check_option_names("chunk_head", loss_options)
     core = unwrap(model)
     forward = ChunkedForward(core, head_paths(core, head), LossOptions(**loss_options), label_argument, causal)
     forward.ties = find_ties(core)

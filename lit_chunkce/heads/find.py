@@ -27,6 +27,15 @@ def base_model(module: nn.Module) -> nn.Module:
     return base
 
 
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
+
+
+def is_under_fsdp(model: nn.Module) -> bool:
+    marks = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+    return any(is_fsdp_unit(part) or any(mark in part.__dict__ for mark in marks) for part in model.modules())
+
+
 def locate(model: nn.Module, path: str) -> tuple[nn.Module, str]:
     """The parent of the submodule at ``path``, and its name there. Wrappers do not count in paths."""
     parent, parts = unwrap(model), path.split(".")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lit_chunkce.heads.overrides import evaluating
 from lit_chunkce.heads.task import OpenHead, Task, as_teacher
 from lit_chunkce.ops import checks
 from lit_chunkce.ops.call import Head, Result, score
@@ -91,17 +92,6 @@ def is_tokenwise(module: nn.Module, head: OpenHead) -> bool:
         return False
     _tokenwise_heads.add(module)
     return True
-
-
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    modes = {part: part.training for part in module.modules()}
-    try:
-        module.eval()
-        yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 def _chunk_size(options: LossOptions, head: OpenHead) -> int:

@@ -3,8 +3,7 @@
 Sharding hooks on the head then gather its weight and reduce its gradient, as they do in any other call.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from lit_chunkce.heads.column_parallel import first_copy, replicate
 from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.errors import unsupported
-from lit_chunkce.heads.find import output_width, unwrap
+from lit_chunkce.heads.find import is_fsdp_unit, output_width, unwrap
+from lit_chunkce.heads.overrides import forward_replaced, hooks_only_looking
 from lit_chunkce.heads.recompute import is_tokenwise, score_by_recomputing
 from lit_chunkce.heads.steps import Folded, Step, fold, replay, rescales
 from lit_chunkce.heads.task import OpenHead, Task, as_teacher
@@ -28,18 +28,6 @@ class HeadRun:
     result: Result | None = None
     captured: OpenHead | None = None
     kind: str = "fast"
-
-
-@contextlib.contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    previous = module.__dict__.get("forward")
-    module.__dict__["forward"] = forward
-    try:
-        yield
-    finally:
-        module.__dict__.pop("forward", None)
-        if previous is not None:
-            module.__dict__["forward"] = previous
 
 
 @eager
@@ -68,7 +56,7 @@ def run_head(
         replicated.append(is_dtensor(hidden))
         return replicate(values, hidden) if is_dtensor(hidden) else values
 
-    with forward_replaced(core, forward), _hooks_only_looking(model_name, {head, core}):
+    with forward_replaced(core, forward), hooks_only_looking(model_name, {head, core}):
         output = head(hidden)
 
     if not replicated:
@@ -111,7 +99,7 @@ def _open(
 
     if is_dtensor(hidden) or any(is_dtensor(parameter) for parameter in core.parameters()):
         raise unsupported(model_name, "a head that is sharded during its forward must be a plain linear layer.")
-    if any(_is_fsdp_unit(part) for part in core.modules() if part is not core):
+    if any(is_fsdp_unit(part) for part in core.modules() if part is not core):
         raise unsupported(
             model_name, "parts of its head are FSDP units, which would gather once a chunk. Wrap it whole."
         )
@@ -161,46 +149,3 @@ def _capture(model_name: str, head: OpenHead, task: Task) -> OpenHead:
         hidden, weight, bias = head.linear
         head.linear = Head(hidden, *(None if part is None else part.detach().clone() for part in (weight, bias)))
     return head
-
-
-def _is_fsdp_unit(module: nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
-
-
-def is_under_fsdp(model: nn.Module) -> bool:
-    marks = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
-    return any(_is_fsdp_unit(part) or any(mark in part.__dict__ for mark in marks) for part in model.modules())
-
-
-@contextlib.contextmanager
-def _hooks_only_looking(model_name: str, modules: set[nn.Module]) -> Iterator[None]:
-    """A forward hook that means to change the logits would change the loss instead. Sharding hooks may."""
-
-    def guarded(hook: Callable[..., Any]) -> Callable[..., None]:
-        def call(*arguments: Any) -> None:
-            output = arguments[-1]
-            version = _version_of(output)
-            returned = hook(*arguments)
-            if not (returned is None or returned is output) or version != _version_of(output):
-                raise unsupported(model_name, "a hook on its head changes the head's output. Do that in the model.")
-
-        return call
-
-    foreign = [
-        (module._forward_hooks, key, hook)
-        for module in modules
-        for key, hook in module._forward_hooks.items()
-        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed")
-    ]
-    try:
-        for hooks, key, hook in foreign:
-            hooks[key] = guarded(hook)
-        yield
-    finally:
-        for hooks, key, hook in foreign:
-            if key in hooks:
-                hooks[key] = hook
-
-
-def _version_of(tensor: Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version

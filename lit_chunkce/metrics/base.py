@@ -35,7 +35,7 @@ class TokenMetric(Metric):
     full_state_update = False
     log_name = ""  # its key when it comes in a list
     extra_stats: tuple[str, ...] = ()
-    fault = ""  # why ``terms`` marks a token with a negative denominator
+    _fault = ""  # why ``terms`` marks a token with a negative denominator
     sums: Tensor
 
     def __init__(self, *, ignore_index: int = -100, vocab_group: Any = None, **kwargs: Any) -> None:
@@ -76,7 +76,7 @@ class TokenMetric(Metric):
 
     def compute(self) -> Any:
         """NaN if no token counted."""
-        return self.value_of(self.sums)
+        return self._value_of(self.sums)
 
     def clone(self) -> Self:
         """A copy that shares the process groups, which cannot be copied."""
@@ -86,20 +86,20 @@ class TokenMetric(Metric):
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         return self._plot(val, ax)
 
-    def counted_values(self, sums: Tensor) -> dict[str, Tensor]:
+    def _counted_values(self, sums: Tensor) -> dict[str, Tensor]:
         """What to log, by type or under "". It has no entry where nothing counted, and keeps a true NaN."""
-        value = self.value_of(sums)
+        value = self._value_of(sums)
         return {"": value} if sums[DENOMINATOR] > 0 or value == 0 else {}
 
-    def value_of(self, sums: Tensor) -> Tensor:
-        if self.fault and sums[..., FAULTS].any():
-            raise ValueError(f"{type(self).__name__}: {self.fault}")
+    def _value_of(self, sums: Tensor) -> Tensor:
+        if self._fault and sums[..., FAULTS].any():
+            raise ValueError(f"{type(self).__name__}: {self._fault}")
         wide = sums.to(torch.float32 if sums.device.type == "mps" else torch.float64)
         numerator = wide[..., WHOLE] + wide[..., FRACTION] / 2**_FRACTION_BITS
         numerator = numerator.masked_fill(sums[..., INFINITE] > 0, torch.inf).masked_fill(sums[..., NAN] > 0, torch.nan)
         return self.finish(numerator, wide[..., DENOMINATOR])
 
-    def token_rows(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> Tensor:
+    def _token_rows(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> Tensor:
         """[tokens, COLUMNS]: what each token adds to the sums."""
         numerator, denominator = (term.expand_as(stats.mask).where(stats.mask, 0) for term in self.terms(stats, fields))
         zeros = torch.zeros_like(stats.mask, dtype=torch.int64)
@@ -114,7 +114,7 @@ class TokenMetric(Metric):
         return torch.stack([column.long().reshape(-1) for column in columns], 1)
 
     def _batch_sums(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> Tensor:
-        return self.token_rows(stats, fields).sum(0)
+        return self._token_rows(stats, fields).sum(0)
 
     def _as_stats(self, preds: Any, target: Tensor | None) -> TokenStats:
         name = type(self).__name__

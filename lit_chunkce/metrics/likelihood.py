@@ -34,22 +34,22 @@ class Perplexity(MeanLoss):
 
 
 class _PerplexityPerUnit(Perplexity):
-    unit = ""
+    _unit = ""
 
     def terms(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        return stats.nll, count_field(self.unit, fields, stats, self)
+        return stats.nll, count_field(self._unit, fields, stats, self)
 
 
 class CharacterPerplexity(_PerplexityPerUnit):
     """exp(Σ nats / Σ ``num_chars``)."""
 
-    log_name, unit, fault = "character_perplexity", "num_chars", _BAD_COUNT.format("num_chars")
+    log_name, _unit, _fault = "character_perplexity", "num_chars", _BAD_COUNT.format("num_chars")
 
 
 class WordPerplexity(_PerplexityPerUnit):
     """exp(Σ nats / Σ ``num_words``)."""
 
-    log_name, unit, fault = "word_perplexity", "num_words", _BAD_COUNT.format("num_words")
+    log_name, _unit, _fault = "word_perplexity", "num_words", _BAD_COUNT.format("num_words")
 
 
 class TokenCount(TokenMetric):
@@ -97,7 +97,7 @@ class BitsPerByte(TokenMetric):
 
     higher_is_better = False
     log_name = "bits_per_byte"
-    fault = "a label is beyond the token_bytes table, or " + _BAD_COUNT.format("num_bytes")
+    _fault = "a label is beyond the token_bytes table, or " + _BAD_COUNT.format("num_bytes")
 
     def __init__(self, token_bytes: list[int] | Tensor | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)

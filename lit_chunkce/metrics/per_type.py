@@ -30,7 +30,7 @@ class PerType(TokenMetric):
     def compute(self) -> dict[str, Tensor]:
         return self._by_type(self.sums)
 
-    def counted_values(self, sums: Tensor) -> dict[str, Tensor]:
+    def _counted_values(self, sums: Tensor) -> dict[str, Tensor]:
         values = zip(self._by_type(sums).items(), sums[:-1, DENOMINATOR], strict=True)
         return {name: value for (name, value), counted in values if counted}
 
@@ -40,11 +40,11 @@ class PerType(TokenMetric):
                 f"type_ids must be in [0, {len(self.types)}) for the types {self.types}, "
                 f"but {int(sums[-1, FAULTS])} tokens had one out of range."
             )
-        return dict(zip(self.types, self.metric.value_of(sums[:-1]), strict=True))
+        return dict(zip(self.types, self.metric._value_of(sums[:-1]), strict=True))
 
     def _batch_sums(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> Tensor:
         types = integer_field("type_ids", fields, stats, self)[0].expand_as(stats.mask)
-        rows = self.metric.token_rows(stats, {**fields, "split_by": types})
+        rows = self.metric._token_rows(stats, {**fields, "split_by": types})
         unknown = ((types < 0) | (types >= len(self.types))).reshape(-1)
         rows[:, FAULTS] += unknown & stats.mask.reshape(-1)
         index = types.reshape(-1).masked_fill(unknown, len(self.types))

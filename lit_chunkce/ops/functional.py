@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce.ops.call import Head, Teacher, score
-from lit_chunkce.ops.options import LossOptions, check_integer, check_positive
+from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names, check_positive
 from lit_chunkce.ops.stats import TokenStats, present_fields
 
 _NOT_FOR_LOGPROBS = ("reduction", "class_weights", "label_smoothing", "z_loss", "extra_stats", "gradient_tolerance")
@@ -82,6 +82,7 @@ def token_logprobs(
     The final logits are divided by ``temperature``. ``banned`` is a [V] bool mask of words that get probability 0.
     ``options`` are the head and chunk options of ``linear_cross_entropy``.
     """
+    check_option_names("token_logprobs", options)
     for name in _NOT_FOR_LOGPROBS:
         if name in options:
             raise TypeError(f"token_logprobs takes no {name}: it returns plain log-probabilities.")
@@ -128,6 +129,7 @@ def distillation_loss(
     β is ``jsd_weight``. It is not multiplied by temperature². The teacher gets no gradient. ``options`` are those
     of ``linear_cross_entropy``, and describe the student. Returns the loss, or (loss, TokenStats).
     """
+    check_option_names("distillation_loss", options)
     teacher = Teacher(
         _head("teacher_weight", teacher_hidden, teacher_weight, teacher_bias), divergence, temperature, jsd_weight,
         hard_label_weight, teacher_logit_scale, teacher_softcap, teacher_vocab_size,

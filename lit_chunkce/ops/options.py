@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,19 @@ class LossOptions:
             raise ValueError(
                 f"gradient_tolerance={self.gradient_tolerance} must wait for the device once a call, which "
                 "static_shapes=True forbids. Use one of the two."
+            )
+
+
+_OPTION_NAMES = tuple(LossOptions.__annotations__)
+
+
+def check_option_names(receiver: str, names: Iterable[str]) -> None:
+    """Python's own error would name ``LossOptions``, which the caller may never have heard of."""
+    for name in names:
+        if name not in _OPTION_NAMES:
+            raise TypeError(
+                f"{receiver} got an unexpected keyword argument {name!r}. Besides the arguments in its signature, it "
+                f"takes the loss options: {', '.join(_OPTION_NAMES)}."
             )
 
 

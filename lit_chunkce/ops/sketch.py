@@ -64,5 +64,5 @@ class Sketch:
 
 
 def shares(norms: Tensor, whole: Tensor) -> Tensor:
-    total = whole.double().norm()
+    total: Tensor = whole.double().norm()
     return norms.double() / total.masked_fill(total == 0, 1)

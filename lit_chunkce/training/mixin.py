@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from lit_chunkce.heads import api
 from lit_chunkce.heads.forward import ChunkedForward, HeadInfo, Request, result_of
 from lit_chunkce.heads.labels import as_mapping
-from lit_chunkce.heads.run import forward_replaced
+from lit_chunkce.heads.overrides import forward_replaced
 from lit_chunkce.heads.task import Task
 from lit_chunkce.heads.ties import Ties, check_ties, find_ties
-from lit_chunkce.ops.options import LossOptions, check_integer
+from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names
 from lit_chunkce.training import scoring
 from lit_chunkce.training.step_tracker import Scored, StepTracker
 
@@ -56,8 +56,10 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         **loss_options: Any,
     ) -> Self:
         """Change the settings that you name. ``loss_options`` are those of ``LossOptions``."""
-        self._loss_options = {**self._loss_options, **loss_options}
-        LossOptions(**self._loss_options)
+        check_option_names("configure_chunked_loss", loss_options)
+        merged = {**self._loss_options, **loss_options}
+        LossOptions(**merged)
+        self._loss_options = merged
         self._head = self._head if head is None else (head,)
         self._label_argument = label_argument or self._label_argument
         self.causal = self.causal if causal is None else causal
@@ -82,6 +84,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         if teacher is not None:
             fields["distillation"] = {name: options.pop(name) for name in _DISTILLATION if name in options}
             fields["banned"] = options.pop("banned", None)
+        check_option_names("chunked_loss", options)
         out = scoring.inside_root_unit(self, lambda: self._score(batch, options, fields, teacher))
         if aux_loss is not None:
             out.loss = out.loss + aux_loss

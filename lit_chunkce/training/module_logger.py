@@ -7,7 +7,8 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_chunkce.callbacks.metrics_logger import MetricsLogger, ends_optimizer_step
+from lit_chunkce.callbacks.metrics_logger import MetricsLogger
+from lit_chunkce.callbacks.position import ends_optimizer_step
 from lit_chunkce.metrics.accuracy import TokenAccuracy
 from lit_chunkce.metrics.base import TokenMetric
 from lit_chunkce.metrics.likelihood import (
@@ -38,7 +39,7 @@ class ModuleLogger(MetricsLogger):
         defaults: list[TokenMetric] = [MeanLoss(), Perplexity(), TokenAccuracy()]
         if token_bytes is not None or "num_bytes" in offered:
             defaults.append(BitsPerByte(token_bytes))
-        defaults += [kind() for kind in (WordPerplexity, CharacterPerplexity) if kind.unit in offered]
+        defaults += [kind() for kind in (WordPerplexity, CharacterPerplexity) if kind._unit in offered]
         if "divergence" in offered:
             defaults.append(Divergence())
 

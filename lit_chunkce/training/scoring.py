@@ -12,8 +12,8 @@ from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, Request
 from lit_chunkce.heads.labels import batch_labels
+from lit_chunkce.heads.overrides import forward_replaced
 from lit_chunkce.heads.placeholder import Placeholder
-from lit_chunkce.heads.run import forward_replaced
 from lit_chunkce.heads.session import Session
 from lit_chunkce.heads.stand_in import StandIn
 from lit_chunkce.heads.task import Task

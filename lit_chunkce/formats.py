@@ -1,0 +1,13 @@
+"""The versions of what users store. Whatever an earlier version wrote must still open: see tests/stored."""
+
+CONFIG_VERSION = 1
+CHECKPOINT_VERSION = 1  # the module's arguments, and the data module's progress
+CACHE_VERSION = 1  # raise it when the files' layout changes, or the tokens that the same input gives
+
+
+def check_version(name: str, found: object, newest: int) -> None:
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise ValueError(
+            f"{name} is {found!r}, and this lit_chunkce reads versions up to {newest}. "
+            "If a newer release wrote it, upgrade the package."
+        )

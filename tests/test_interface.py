@@ -1,0 +1,79 @@
+"""The public names and signatures. Programs rely on each line of interface.txt, so lines may only gain options.
+
+After adding to the interface: python -m tests.test_interface > tests/interface.txt
+"""
+
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
+
+import lit_chunkce as lc
+
+
+def signature(function):
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([p for p in parameters if p.name != "self"]))
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("lit_chunkce")
+
+
+def describe():
+    hooks = {name for base in (Callback, LightningDataModule, LightningModule) for name in dir(base)}
+    for name in sorted(lc.__all__):
+        value = getattr(lc, name)
+        if not inspect.isclass(value):
+            yield name + signature(value)
+            continue
+        yield f"class {name}{signature(value.__init__) if is_ours(value.__init__) else ''}"
+        for method in sorted(set(dir(value)) - hooks):
+            found = getattr(value, method, None)
+            inherited = value is not lc.TokenMetric and hasattr(lc.TokenMetric, method) and hasattr(value, "terms")
+            if not method.startswith("_") and inspect.isroutine(found) and is_ours(found) and not inherited:
+                yield f"    {method}{signature(found)}"
+
+
+def test_the_signatures_are_those_released():
+    assert list(describe()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
+
+
+def test_the_logged_keys_are_those_released():
+    row = {"input_ids": torch.arange(8), "type_ids": 0, "num_words": 2, "num_chars": 9}
+    loader = torch.utils.data.DataLoader([row])
+    module = lc.ChunkedLMModule(lc.GPT(16, 8, 1, 1), types=["prose"], token_bytes=[1] * 16)
+    trainer = Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=[lc.BackwardMemoryMonitor()], logger=False, enable_progress_bar=False
+    )
+    trainer.fit(module, loader, loader)
+    logged = {*trainer.callback_metrics, *trainer.test(module, loader, verbose=False)[0]}
+    names = ("loss", "perplexity", "accuracy", "bits_per_byte", "word_perplexity", "character_perplexity")
+    memory = ("baseline", "forward_peak", "backward_peak", "backward_spike", "optimizer_peak", "run_peak")
+    expected = {
+        f"{stage}/{name}{part}" for stage in ("train", "val", "test") for name in names for part in ("", "/prose")
+    }
+    assert logged == expected | {f"memory/{name}_mib" for name in memory}
+
+
+@pytest.mark.parametrize(
+    ("receiver", "call"),
+    [
+        ("chunk_head", lambda **options: lc.chunk_head(lc.GPT(16), **options)),
+        ("ChunkedLMModule", lc.ChunkedLMModule),
+        ("ChunkedLMHook", lc.ChunkedLMHook),
+        ("configure_chunked_loss", lambda **options: lc.ChunkedLMModule().configure_chunked_loss(**options)),
+        ("chunked_loss", lambda **options: lc.ChunkedLMModule().chunked_loss(torch.zeros(1, 2), **options)),
+        ("token_logprobs", lambda **options: lc.token_logprobs(*[None] * 3, **options)),
+        ("distillation_loss", lambda **options: lc.distillation_loss(*[None] * 5, **options)),
+    ],
+)
+def test_an_unknown_keyword_names_its_receiver(receiver, call):
+    with pytest.raises(TypeError, match=f"{receiver} got an unexpected keyword argument 'smoothing'.*label_smoothing"):
+        call(smoothing=0.1)
+
+
+if __name__ == "__main__":
+    print("\n".join(describe()))
