@@ -4,10 +4,8 @@ import hashlib
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from lit_chunkce.ops.options import check_integer
-from lit_chunkce.ops.sharding import is_distributed
 
 
 @dataclass
@@ -35,7 +33,8 @@ def fresh_generator() -> torch.Generator:
     if (seeding := _last_seeding()) != _stream.seeding:
         _stream.seeding, _stream.calls = seeding, 0
     _stream.calls += 1
-    place = (torch.initial_seed(), _stream.step, _stream.calls, dist.get_rank() if is_distributed() else 0)
+    # Not the rank: tensor-parallel ranks that each hold a whole head must get the same gradient, or they drift apart.
+    place = (torch.initial_seed(), _stream.step, _stream.calls)
     digest = hashlib.blake2b(repr(place).encode(), digest_size=7).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
 

@@ -301,6 +301,19 @@ def sampled_gradients_under_sharding():
     )
 
 
+def replicas_of_a_whole_head_sample_alike():
+    torch.manual_seed(0)
+    hidden, weight, labels = ref.problem(8, 8, 2000)
+    exact, sampled = (
+        torch.autograd.grad(lc.linear_cross_entropy(hidden * 4, weight, labels, gradient_tolerance=value), weight)[0]
+        for value in (0, 0.05)
+    )
+    first = sampled.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(first, sampled)
+    assert ref.relative_error(sampled, exact) > 1e-3
+
+
 def split_sequences():
     module, batch = Subclassed(**SGD), make_batch(13, rows=1, length=20, seed=0)
     plain = Plain()
