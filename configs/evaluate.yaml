@@ -1,5 +1,5 @@
 # Score a pretrained model on your documents, by type. It needs the hf extra.
-#   lightning test --config evaluate --model.model.name gpt2 --data.sources '{"news": "news.jsonl", "code": "src/"}'
+#   lightning test --config evaluate --model.model.name gpt2 --data.sources '{"news": "news.jsonl", "notes": "notes/"}'
 config_version: 1
 seed_everything: 0
 model:

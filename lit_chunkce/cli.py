@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import warnings
 from importlib import metadata
@@ -10,6 +11,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_chunkce.formats import CONFIG_VERSION, check_version
 from lit_chunkce.module import ChunkedLMModule
@@ -28,11 +30,32 @@ class _CLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # DDP starts the command again from sys.argv, so that stays as it was typed.
-        self.config = parser.parse_args(_with_config_paths(sys.argv[1:]))
+        try:
+            arguments = _with_config_paths(sys.argv[1:])
+        except FileNotFoundError as error:
+            parser.error(str(error))
+        self.config = parser.parse_args(arguments)
         try:
             check_version("config_version", self.config[self.config.subcommand].config_version, CONFIG_VERSION)
         except ValueError as error:
             parser.error(str(error))
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:
+            # jsonargparse wraps a constructor's error in a page about the argument's type.
+            cause: BaseException = error
+            while str(cause).startswith("Does not validate against") and cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise cause from cause.__cause__
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        try:
+            super()._run_subcommand(subcommand)
+        except SIGTERMException:  # Lightning would exit with 0, as if the run had finished
+            print("Stopped by SIGTERM.", file=sys.stderr)
+            sys.exit(128 + signal.SIGTERM)
 
     def _parse_ckpt_path(self) -> None:
         """Lightning lets a checkpoint's settings override those that were typed. Here they only fill in for none."""
@@ -80,7 +103,11 @@ def _with_config_paths(arguments: list[str]) -> list[str]:
 
     def resolve(value: str) -> str:
         name = value.removeprefix("configs/").removesuffix(".yaml")
-        return str(configs[name]) if name in configs and not Path(value).is_file() else value
+        if name in configs and not Path(value).is_file():
+            return str(configs[name])
+        if name.isidentifier() and not Path(value).exists():
+            raise FileNotFoundError(f"The config {value!r} is no file, and none of {', '.join(configs)}.")
+        return value
 
     resolved = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):

@@ -39,10 +39,15 @@ class ChunkedLMHook:
             raise TypeError(f"attach takes a lightning.Fabric, got {type(fabric).__name__}.")
         if fabric._models_setup:
             raise RuntimeError("Attach ChunkedLMHook before fabric.setup(): a model has been set up already.")
-        if isinstance(getattr(fabric.strategy.backward, "__self__", None), _Hooks):
+        if is_hooked(fabric):
             raise RuntimeError("This Fabric has a ChunkedLMHook already.")
         _Hooks(self, fabric)
         return self
+
+    def on_after_setup(self, fabric: Fabric, module: nn.Module) -> None:
+        """Fabric calls this if the hook was given to it as a callback, which is too late to chunk the model."""
+        if not is_hooked(fabric):
+            raise TypeError("ChunkedLMHook is not a callback. Call ChunkedLMHook().attach(fabric) before the set-up.")
 
     def _prepare(self, model: nn.Module) -> None:
         if find_chunked(model) is None and not any(unwrap(model) is skipped() for skipped in self._skipped):
@@ -51,6 +56,10 @@ class ChunkedLMHook:
             except ValueError as error:
                 error.add_note("If this model is not meant to be chunked, call hook.skip(model) before its set-up.")
                 raise
+
+
+def is_hooked(fabric: Fabric) -> bool:
+    return isinstance(getattr(fabric.strategy.backward, "__self__", None), _Hooks)
 
 
 class _Hooks:

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LRScheduler
 
 from lit_chunkce.callbacks.metrics_logger import Metrics, named_metrics
 from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
@@ -23,6 +23,7 @@ from lit_chunkce.training.hyperparameters import save_plain_arguments
 from lit_chunkce.training.mixin import ChunkedLMMixin
 from lit_chunkce.training.module_logger import ModuleLogger
 from lit_chunkce.training.optimizer import Schedule, decay_groups
+from lit_chunkce.training.random_state import RandomState
 
 
 class ChunkedLMModule(ChunkedLMMixin, LightningModule):
@@ -118,8 +119,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         else:
             optimizer = make_optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
         if make_scheduler is None:
-            schedule, total = self._schedule, 0 if self._trainer is None else self.trainer.estimated_stepping_batches
-            scheduler: LRScheduler = LambdaLR(optimizer, lambda step: schedule.factor(step, total))
+            scheduler: LRScheduler = self._schedule.scheduler(optimizer, self._trainer)
         else:
             scheduler = make_scheduler(optimizer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -136,6 +136,9 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_version("The checkpoint's format", checkpoint.get("lit_chunkce_format", 1), CHECKPOINT_VERSION)
+        has_model = any(key.startswith("model.") for key in checkpoint.get("state_dict", ()))
+        if has_model and type(self) is ChunkedLMModule and "model" not in self._modules:
+            raise ValueError("A checkpoint has the model's weights only. Use load_from_checkpoint(path, model=model).")
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [*super()._callback_types(), ModuleLogger]
+        return [*super()._callback_types(), ModuleLogger, RandomState]

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import types
@@ -13,6 +14,7 @@ import pytest
 import torch
 import transformers
 import yaml
+from lightning import Callback
 from torch.testing import assert_close
 
 from lit_chunkce import ChunkedLMModule, cli
@@ -104,6 +106,31 @@ def test_a_newer_config_is_refused(in_process, capsys):
     with pytest.raises(SystemExit):
         in_process("fit", "--config", "long_ctx", "--config_version=2")
     assert "config_version is 2" in capsys.readouterr().err
+
+
+def test_mistakes_end_in_their_cause(in_process, pretrained, capsys):
+    with pytest.raises(SystemExit):
+        in_process("fit", "--config", "longctx")
+    assert "none of ddp, evaluate" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"^There is no data"):
+        in_process("fit", "--config", "finetune", pretrained[0])
+
+
+class Terminate(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_terminated_run_fails_and_resumes_to_the_same_weights(in_process, pretrained):
+    arguments = ["fit", "--config", "finetune", *pretrained, "--data.seq_len=32"]
+    in_process(*arguments)
+    with pytest.raises(SystemExit, match="143"):
+        in_process(*arguments, "--trainer.callbacks+=tests.test_cli.Terminate")
+    in_process(*arguments, "--ckpt_path=runs/finetune/version_1/checkpoints/recent.ckpt")
+    assert min(column("runs/finetune/version_2", "train/loss")) == 3
+    unbroken, resumed = (Path(f"runs/finetune/version_{run}/pretrained/model.safetensors") for run in (0, 2))
+    assert unbroken.read_bytes() == resumed.read_bytes()
 
 
 def test_other_subcommands_go_to_lightning_sdk(in_process, monkeypatch, tmp_path):

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from lit_chunkce.callbacks.memory_plot import figure_class, plot_memory
 from lit_chunkce.callbacks.memory_probes import AllocatorProbe, Probe, choose_probe
 from lit_chunkce.callbacks.position import ends_optimizer_step, steps_done
+from lit_chunkce.fabric import is_hooked
 from lit_chunkce.ops.options import check_integer, check_positive
 
 _log = logging.getLogger(__name__)
@@ -81,6 +82,14 @@ class BackwardMemoryMonitor(Callback):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         torch.cuda.memory._dump_snapshot(os.fspath(path))
 
+    def on_after_setup(self, fabric: Fabric, module: Any) -> None:
+        if not is_hooked(fabric):
+            warnings.warn(
+                "Fabric tells its callbacks nothing of backward, so BackwardMemoryMonitor records nothing. Call "
+                "ChunkedLMHook().attach(fabric) before the set-up; add .skip(model) to keep the model's own loss.",
+                stacklevel=1,
+            )
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step, self._figures = steps_done(trainer), {}
 
@@ -110,7 +119,6 @@ class BackwardMemoryMonitor(Callback):
             self._end()
             if trainer.world_size == 1:  # ranks may differ in their number of micro-batches, so they meet later
                 self._publish(trainer, _FIGURES[:-1])
-                self._step += 1
 
     def on_before_optimizer_step(self, trainer: Trainer | Fabric, pl_module: Any, optimizer: Any) -> None:
         if isinstance(trainer, Fabric):
@@ -128,12 +136,9 @@ class BackwardMemoryMonitor(Callback):
         self._end()
         if fabric.world_size > 1:
             self._publish(fabric, _FIGURES)
-            self._step += 1
-            return
-        figures, self._figures = self._figures, {}
-        if self._recorded and self.history and "optimizer_peak_mib" in figures:
-            self.history[-1]["optimizer_peak_mib"] = figures["optimizer_peak_mib"]
-            fabric.log("memory/optimizer_peak_mib", figures["optimizer_peak_mib"], self.history[-1]["step"])
+        else:
+            self._join_micro_batches(fabric)
+        self._step += 1
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._lap("optimizer_peak_mib" if self._phase == "optimizer" else None)
@@ -241,6 +246,20 @@ class BackwardMemoryMonitor(Callback):
         values = torch.tensor(list(figures.values()), device=runner.strategy.root_device)
         torch.distributed.all_reduce(values, torch.distributed.ReduceOp.MAX)
         return dict(zip(figures, values.tolist(), strict=True))
+
+    def _join_micro_batches(self, fabric: Fabric) -> None:
+        """One rank has published each backward of this step. Leave one record, and log what differs from the last."""
+        figures, self._figures, records = self._figures, {}, []
+        while self.history and self.history[-1]["step"] == self._step:
+            records.append(self.history.pop())
+        if records:
+            last = records[0]
+            for name in last.keys() - {"step", "batch_shapes"}:
+                figures[name] = max(figures.get(name, 0.0), *(record[name] for record in records))
+            figures |= {"baseline_mib": records[-1]["baseline_mib"], "run_peak_mib": self.peak_mib}
+            self.history.append(last | figures)
+            changed = {f"memory/{name}": value for name, value in figures.items() if value != last.get(name)}
+            fabric.log_dict(changed, self._step)
 
     def _publish(self, runner: Trainer | Fabric, names: tuple[str, ...]) -> None:
         figures, self._figures = self._figures, {}

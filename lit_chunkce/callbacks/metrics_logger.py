@@ -10,14 +10,13 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from lit_chunkce.callbacks.position import ends_optimizer_step, steps_done
+from lit_chunkce.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
 from lit_chunkce.callbacks.sampler_padding import real_rows, without_repeat
 from lit_chunkce.heads.labels import Alignment, as_mapping, batch_labels
 from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric
 from lit_chunkce.metrics.per_type import PerType
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
-from lit_chunkce.ops.sharding import is_distributed
 from lit_chunkce.ops.stats import TokenStats
 
 Metrics = dict[str, TokenMetric] | list[TokenMetric] | TokenMetric
@@ -35,7 +34,8 @@ def named_metrics(metrics: Metrics | MetricCollection) -> list[tuple[str, TokenM
     named: dict[tuple[str, bool], TokenMetric] = {}
     for name, metric in given:
         if not isinstance(metric, TokenMetric):
-            raise TypeError(f"metrics must be lit_chunkce metrics, got {type(metric).__name__}.")
+            found = f"the class {metric.__name__}" if isinstance(metric, type) else type(metric)
+            raise TypeError(f"metrics must be instances of lit_chunkce metrics, got {found}.")
         key = (name or metric.log_name or type(metric).__name__, isinstance(metric, PerType))
         if key in named:
             raise ValueError(f"Two metrics would be logged as {key[0]!r}. Give metrics as a dict, with your own names.")
@@ -64,6 +64,9 @@ class MetricsLogger(Callback):
         self._running.clear()
         if hasattr(pl_module, "_extra_stats"):
             pl_module._extra_stats = tuple({*pl_module._extra_stats, *self._extra_stats()})
+
+    def on_after_setup(self, fabric: Any, module: Any) -> None:
+        rank_zero_warn("MetricsLogger needs a Trainer. Under Fabric, call metric.update(out.stats) in your loop.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._first_step = steps_done(trainer)
@@ -146,7 +149,7 @@ class MetricsLogger(Callback):
         for loader in range(loaders):
             suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
             for name, metric in self._agreed_metrics(stage, loader, module):
-                with metric.sync_context(process_group=metric.process_group):
+                with metric.sync_context(process_group=metric.process_group, should_sync=spans_ranks(module.trainer)):
                     sums = metric.sums.cpu()
                 for part, value in metric._counted_values(sums).items():
                     key = f"{stage}/{name}/{part}" if part else f"{stage}/{name}"
@@ -155,7 +158,7 @@ class MetricsLogger(Callback):
     def _agreed_metrics(self, stage: str, loader: int, module: LightningModule) -> list[tuple[str, TokenMetric]]:
         """Every rank must sync the same metrics, even one that had no batch, or a batch without some field."""
         offered, running = self._running.pop((stage, loader), (set(), []))
-        if not is_distributed():
+        if not spans_ranks(module.trainer):
             return running
         flags = torch.tensor([int(name in offered) for name in _INPUTS], device=module.device)
         dist.all_reduce(flags)

@@ -1,6 +1,13 @@
-"""Where a Trainer is in its loop, which Lightning does not say in public."""
+"""Where a Trainer is in its loop, and among the ranks."""
 
 from lightning.pytorch import Trainer
+
+from lit_chunkce.ops.sharding import is_distributed
+
+
+def spans_ranks(trainer: Trainer) -> bool:
+    """A one-device Trainer may run inside a process group, as when rank 0 alone tests after a fit."""
+    return trainer.world_size > 1 and is_distributed()
 
 
 def ends_optimizer_step(trainer: Trainer) -> bool:

@@ -51,8 +51,8 @@ class RunSummary(Callback):
             words = output_width(head_at(model, head_paths(model, module._last_pass.name)[0])) or 0
             size = self._tokens * words * 4 / 2**20
             lines.append(
-                f"Full logits ({self._tokens:,} tokens x {words:,} words, float32) would take {size:,.0f} MiB, and an "
-                f"estimated {_LOGIT_COPIES * size:,.0f} MiB when backward starts."
+                f"Full logits ({self._tokens:,} tokens x {words:,} words, float32) would take {size:,.0f} MiB more. "
+                f"A plain loss holds {_LOGIT_COPIES} such arrays: an estimated {_LOGIT_COPIES * size:,.0f} MiB."
             )
         return lines
 

@@ -17,6 +17,7 @@ from lit_chunkce.data.cache import TokenCache, cache_root
 from lit_chunkce.data.chat import PLAIN_TEMPLATE, own_template
 from lit_chunkce.data.encoding import Encoder
 from lit_chunkce.data.layout import Layout, held_out, scoring_layout, training_layout
+from lit_chunkce.data.model_limits import check_fits
 from lit_chunkce.data.options import check_fields, check_sources, check_weights, fields_for
 from lit_chunkce.data.sampling import InterleavingSampler, MixingSampler, Progress, ResumableLoader, ShardSampler
 from lit_chunkce.data.sources import Source, SourceLike
@@ -26,6 +27,7 @@ from lit_chunkce.ops.options import check_choice, check_integer
 from lit_chunkce.ops.sharding import is_distributed
 
 _DEFAULT_VAL_FRACTION = 0.02
+_HELD_OUT_NAMES = ("test", "val", "valid", "validation", "dev")  # as in a whole DatasetDict
 
 
 class TextDataModule(LightningDataModule):
@@ -142,6 +144,8 @@ class TextDataModule(LightningDataModule):
         if stage == "fit":
             if not self._train:
                 raise ValueError("Training needs `sources`, but only val_sources or test_sources were given.")
+            if splits := [source.name for source in self._train if source.name.lower() in _HELD_OUT_NAMES]:
+                rank_zero_warn(f"{splits} are in `sources`, so they are trained on. Hold them out with val_sources.")
             self._progress.load_state_dict(Progress().state_dict())  # a checkpoint's state arrives after setup
         if stage in (None, "fit", "validate"):
             self._set_up_training()
@@ -152,6 +156,8 @@ class TextDataModule(LightningDataModule):
                 for source in self._sources_for("test")
             ]
             self._rows["test"] = self._dataset(layouts, packed=False, counted=True)
+        if (model := self._model()) is not None:
+            check_fits(model, self.vocab_size, self._rows.values())
         self._caches.clear()  # ranks that skip prepare_data must not keep a stale cache either
 
     def train_dataloader(self) -> DataLoader[Row]:
@@ -187,9 +193,12 @@ class TextDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._progress.load_state_dict(state_dict)
 
-    def _default_tokenizer(self) -> Any:
+    def _model(self) -> torch.nn.Module | None:
         model = getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
-        if name := getattr(model, "name_or_path", None):
+        return model if isinstance(model, torch.nn.Module) else None
+
+    def _default_tokenizer(self) -> Any:
+        if name := getattr(self._model(), "name_or_path", None):
             return name
         raise ValueError(
             "TextDataModule needs `tokenizer` (a name, a folder, a tokenizer.json or a tokenizer object), since there "

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_chunkce.heads.eager import eager, eager_frame
 from lit_chunkce.heads.find import head_at
-from lit_chunkce.heads.labels import shift_left
+from lit_chunkce.heads.labels import BATCH_ONLY, shift_left
 from lit_chunkce.heads.output import ChunkedOutput, build_output
 from lit_chunkce.heads.session import OtherIgnoreIndex, Session
 from lit_chunkce.heads.stand_in import standing_in
@@ -60,6 +60,7 @@ class ChunkedForward:
             p.kind is p.VAR_KEYWORD for p in parameters.values()
         )
         self.takes_labels = "labels" in parameters or passes_on
+        self.unwanted = [name for name in BATCH_ONLY if name not in parameters]
         self.positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
     @property
@@ -95,6 +96,8 @@ class ChunkedForward:
     @eager
     def _start(self, task: Task, request: Request, kwargs: dict[str, Any]) -> Session:
         check_ties(self.model, self.ties)
+        for name in self.unwanted:  # so that model(**batch) works
+            kwargs.pop(name, None)
         labels, shifted = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
         if self.label_argument not in (None, "labels") and (own := kwargs.pop(self.label_argument, None)) is not None:
             shifted = own

@@ -1,5 +1,6 @@
 """The label convention: from a batch to the labels at each hidden state, and from there back to the caller's."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,12 @@ from torch import Tensor
 
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 
+BATCH_ONLY = ("type_ids", "num_bytes", "num_chars", "num_words")  # for the metrics, and never for the model
+_LIKE_LABELS = (
+    "label", "label_ids", "target", "targets", "target_ids", "y", "shifted_labels", "shift_label", "loss_mask",
+    "label_mask", "completion_mask", "assistant_mask", "assistant_masks",
+)  # fmt: skip
+
 
 def as_mapping(batch: Any) -> Mapping[str, Any]:
     if isinstance(batch, Mapping):
@@ -17,9 +24,8 @@ def as_mapping(batch: Any) -> Mapping[str, Any]:
         return {"input_ids": batch}
     if isinstance(batch, (tuple, list)) and len(batch) in (1, 2) and all(isinstance(part, Tensor) for part in batch):
         return dict(zip(("input_ids", "shift_labels"), batch, strict=False))
-    raise TypeError(
-        f"A batch must be a mapping with 'input_ids', or a pair of tensors (inputs, targets), not {type(batch)}."
-    )
+    found = [type(part).__name__ for part in batch[:8]] if isinstance(batch, (tuple, list)) else type(batch).__name__
+    raise TypeError(f"A batch must be a mapping with 'input_ids', or a pair of tensors (inputs, targets), not {found}.")
 
 
 def batch_labels(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> tuple[Tensor, bool]:
@@ -31,6 +37,13 @@ def batch_labels(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> t
     if "input_ids" not in batch:
         raise ValueError(f"A batch needs 'input_ids', 'labels' or 'shift_labels'; this one has {list(batch)}.")
     inputs = batch["input_ids"]
+    for name in _LIKE_LABELS:
+        if getattr(batch.get(name), "shape", None) == inputs.shape:
+            warnings.warn(
+                f"The batch's {name!r} is not read, and its inputs serve as its labels. Give 'labels' (lined up with "
+                "the inputs) or 'shift_labels' (shifted already), with the ignore index where a token does not count.",
+                stacklevel=1,
+            )
     skipped = torch.zeros_like(inputs, dtype=torch.bool)
     mask = batch.get("attention_mask")
     if mask is not None and mask.shape == inputs.shape:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_chunkce.heads.labels import BATCH_ONLY
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.stats import TokenStats
 
-BATCH_FIELDS = ("type_ids", "num_bytes", "num_chars", "num_words", "position_ids")
+BATCH_FIELDS = (*BATCH_ONLY, "position_ids")
 
 # The numerator is a fixed-point number in two integers. Unlike a float it never stalls, survives a cast of the
 # module to bfloat16, needs no float64 on the device, and gives the same sum in any order.
@@ -68,7 +69,7 @@ class TokenMetric(Metric):
         if stats.mask.ndim == 0:
             stats = stats.map(lambda field: field[None])
         given = zip(BATCH_FIELDS, (type_ids, num_bytes, num_chars, num_words, position_ids), strict=True)
-        fields = {name: torch.as_tensor(value, device=stats.mask.device) for name, value in given if value is not None}
+        fields = {name: _as_tensor(name, value, stats) for name, value in given if value is not None}
         sums = self.sums + self._batch_sums(stats, fields).to(self.sums.device)
         sums[..., WHOLE] += sums[..., FRACTION] >> _FRACTION_BITS
         sums[..., FRACTION] &= 2**_FRACTION_BITS - 1
@@ -131,6 +132,14 @@ class TokenMetric(Metric):
             raise ValueError(f"{name} needs target beside logits.")
         options = LossOptions(ignore_index=self.ignore_index, extra_stats=self.extra_stats)
         return stats_from_logits(preds, target, options, self.vocab_group)
+
+
+def _as_tensor(name: str, values: Any, stats: TokenStats) -> Tensor:
+    try:
+        return torch.as_tensor(values, device=stats.mask.device)
+    except (TypeError, ValueError) as error:
+        hint = " A type's id is its index in types." if name == "type_ids" else ""
+        raise TypeError(f"{name} must hold integers, got {values!r:.60}.{hint}") from error
 
 
 def integer_field(name: str, fields: Mapping[str, Tensor], stats: TokenStats, metric: Metric) -> tuple[Tensor, bool]:

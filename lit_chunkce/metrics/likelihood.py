@@ -111,6 +111,8 @@ class BitsPerByte(TokenMetric):
 
     def terms(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         if self.token_bytes is None:
+            if "num_bytes" not in fields:
+                raise ValueError("BitsPerByte needs num_bytes, or a table: use BitsPerByte.from_tokenizer(tokenizer).")
             counts = count_field("num_bytes", fields, stats, self)
             per_token = fields["num_bytes"].shape == stats.mask.shape
             return stats.nll.masked_fill(counts == 0, 0) if per_token else stats.nll, counts
@@ -128,6 +130,8 @@ class BitsPerByte(TokenMetric):
 
 
 def byte_table(token_bytes: Sequence[int] | Tensor) -> Tensor:
+    if hasattr(token_bytes, "get_vocab"):
+        raise TypeError("token_bytes is a tokenizer. BitsPerByte.from_tokenizer(tokenizer).token_bytes is its table.")
     table = torch.as_tensor(token_bytes).detach()
     if table.ndim != 1 or table.numel() == 0 or (table < 0).any() or (table != table.long()).any():
         raise ValueError(f"token_bytes must hold one whole, non-negative length per token, got {token_bytes!r:.80}.")

@@ -10,13 +10,14 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lit_chunkce.callbacks.position import spans_ranks
 from lit_chunkce.heads.labels import as_mapping, batch_labels
 from lit_chunkce.ops.sharding import is_distributed, is_dtensor
 
 
-def mean_over_ranks(values: Tensor) -> Tensor:
+def mean_over_ranks(values: Tensor, trainer: Trainer | None = None) -> Tensor:
     """Tensor-parallel ranks repeat each other's values, which leaves a mean as it is."""
-    if not is_distributed():
+    if not (is_distributed() if trainer is None else spans_ranks(trainer)):
         return values
     values = values.clone()
     dist.all_reduce(values)
@@ -71,23 +72,23 @@ class GlobalMean:
                 "Set global_mean=False or accumulate_grad_batches=1."
             )
 
-    def weigh(self, loss: Tensor, weight: Tensor, positions: int, accumulation: int) -> None:
-        """Before backward. Lightning has divided ``loss`` by ``accumulation``."""
-        if accumulation == 1:
-            factor = _ratio(weight, mean_over_ranks(weight))
+    def weigh(self, loss: Tensor, weight: Tensor, positions: int, trainer: Trainer) -> None:
+        """Before backward. Lightning has divided ``loss`` by ``accumulate_grad_batches``."""
+        if trainer.accumulate_grad_batches == 1:
+            factor = _ratio(weight, mean_over_ranks(weight, trainer))
         else:
             if self.nominal is None:
-                self.nominal = mean_over_ranks(weight.clamp(min=positions))
+                self.nominal = mean_over_ranks(weight.clamp(min=positions), trainer)
             self.total = weight if self.total is None else self.total + weight
             factor = weight / self.nominal
         if loss.requires_grad:
             loss.register_hook(lambda gradient: (gradient * factor).to(gradient.dtype))
 
-    def rescale(self, optimizer: Optimizer, accumulation: int) -> None:
+    def rescale(self, optimizer: Optimizer, trainer: Trainer) -> None:
         """After unscaling, and before clipping."""
         if self.nominal is None or self.total is None:
             return
-        factor = _ratio(self.nominal * accumulation, mean_over_ranks(self.total))
+        factor = _ratio(self.nominal * trainer.accumulate_grad_batches, mean_over_ranks(self.total, trainer))
         self.nominal = self.total = None
         for group in optimizer.param_groups:
             for parameter in group["params"]:

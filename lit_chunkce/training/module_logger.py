@@ -73,6 +73,6 @@ class ModuleLogger(MetricsLogger):
             terms = torch.stack([undivided * weight, weight])
             self._objective = terms if self._objective is None else self._objective + terms
         if ends_optimizer_step(trainer) and self._objective is not None:
-            total, weight = mean_over_ranks(self._objective)
+            total, weight = mean_over_ranks(self._objective, trainer)
             self._objective = None
             self._log(pl_module, "train/loss", total / weight.clamp(min=1e-30), prog_bar=True)

@@ -11,7 +11,7 @@ from lit_chunkce.heads.api import find_chunked
 from lit_chunkce.heads.eager import eager
 from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, Request
-from lit_chunkce.heads.labels import batch_labels
+from lit_chunkce.heads.labels import BATCH_ONLY, batch_labels
 from lit_chunkce.heads.overrides import forward_replaced
 from lit_chunkce.heads.placeholder import Placeholder
 from lit_chunkce.heads.session import Session
@@ -19,7 +19,7 @@ from lit_chunkce.heads.stand_in import StandIn
 from lit_chunkce.heads.task import Task
 from lit_chunkce.ops.options import LossOptions
 
-_NOT_FOR_THE_MODEL = ("labels", "shift_labels", "token_weights", "type_ids", "num_bytes", "num_chars", "num_words")
+_NOT_FOR_THE_MODEL = ("labels", "shift_labels", "token_weights", *BATCH_ONLY)
 
 
 def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -62,7 +62,9 @@ def chunked_forward(model: nn.Module, head: Any, label_argument: str | None, opt
 def score_with_model(
     model: nn.Module, forward: ChunkedForward, batch: Mapping[str, Any], causal: bool, task_fields: dict[str, Any]
 ) -> Any:
-    core = forward.model
+    core, own_name = forward.model, forward.label_argument
+    if own_name is not None and own_name != "labels" and batch.get(own_name) is not None:
+        batch = {**batch, "shift_labels": batch[own_name]}
     config = getattr(core, "config", None)
     is_seq2seq = getattr(config, "is_encoder_decoder", False)
     has_labels = batch.get("labels") is not None or batch.get("shift_labels") is not None

@@ -63,11 +63,11 @@ class StepTracker(Callback):
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
         if self.global_mean is not None:
             positions = max(1, sum(scored.stats.mask.numel() for scored in pl_module._scored))
-            self.global_mean.weigh(loss, step_weight(pl_module), positions, trainer.accumulate_grad_batches)
+            self.global_mean.weigh(loss, step_weight(pl_module), positions, trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self.global_mean is not None:
-            self.global_mean.rescale(optimizer, trainer.accumulate_grad_batches)
+            self.global_mean.rescale(optimizer, trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION

@@ -1,3 +1,4 @@
+import csv
 import sys
 
 import lightning
@@ -95,17 +96,21 @@ def test_under_fabric(tmp_path):
     ChunkedLMHook().attach(fabric)
     model, optimizer = fabric.setup(model, toys.sgd(model.parameters()))
     for _ in range(2):
-        loss = model(batch["input_ids"], labels=batch["labels"]).loss
-        loss.register_hook(lambda _: hold(50).data_ptr() and None)
-        fabric.backward(loss)
+        for size in (50, 10):  # two micro-batches
+            loss = model(batch["input_ids"], labels=batch["labels"]).loss
+            loss.register_hook(lambda _, size=size: hold(size).data_ptr() and None)
+            fabric.backward(loss)
         optimizer.step()
+    assert len(monitor.history) == 2
     record = monitor.history[-1]
     assert (record["step"], round(record["backward_spike_mib"])) == (1, 50)
     assert record["forward_peak_mib"] - record["baseline_mib"] == pytest.approx(20, abs=0.2)
     assert record["optimizer_peak_mib"] > 0
     assert not torch.autograd._profiler_enabled()
     logger.save()
-    assert "memory/backward_spike_mib" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
+    rows = csv.DictReader((tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines())
+    spikes = {row["step"]: round(float(spike)) for row in rows if (spike := row["memory/backward_spike_mib"])}
+    assert spikes == {"0": 50, "1": 50}
 
 
 def test_the_allocator_branch_keeps_the_true_peak_of_unrecorded_steps(monkeypatch):

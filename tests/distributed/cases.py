@@ -314,6 +314,16 @@ def replicas_of_a_whole_head_sample_alike():
     assert ref.relative_error(sampled, exact) > 1e-3
 
 
+def a_one_device_trainer_keeps_to_itself():
+    module, batches = Subclassed(metrics=[lc.TokenCount()], **SGD), [make_batch(3 + dist.get_rank())]
+    plain = Plain()
+    plain.load_state_dict(module.state_dict())
+    trainer = toys.trainer(devices=1)
+    trainer.fit(module, toys.loader(batches), toys.loader(batches))
+    assert trainer.callback_metrics["val/tokens"] == 3 + dist.get_rank()
+    assert_same_weights(module, toys.train_plainly(plain, [batches]))
+
+
 def split_sequences():
     module, batch = Subclassed(**SGD), make_batch(13, rows=1, length=20, seed=0)
     plain = Plain()
@@ -420,6 +430,8 @@ def resume(strategy, folder):
     def fit(*callbacks, checkpoint=None):
         lightning.seed_everything(0, verbose=False)
         module = lc.ParallelGPTModule(lc.GPT(300, 16, 1, 2), learning_rate=0.05, gradient_tolerance=0.2)
+        module.model.norm.register_forward_hook(lambda *call: nn.functional.dropout(call[-1], 0.1))
+        torch.rand(dist.get_rank() * 7)  # each rank has a random state of its own
         data = lc.TextDataModule(
             {"text": f"{folder}/text.jsonl"},
             tokenizer=f"{folder}/tokenizer.json",

@@ -1,0 +1,78 @@
+"""What a newcomer gets wrong, and what they are told."""
+
+import lightning
+import pytest
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+
+import lit_chunkce as lc
+from tests.toys import Nano, Plain, make_batch, trainer
+
+
+@pytest.mark.parametrize("key", ["targets", "label", "loss_mask"])
+def test_labels_under_another_name(key):
+    ids = make_batch()["input_ids"]
+    with pytest.warns(UserWarning, match=f"{key!r} is not read"):
+        lc.ChunkedLMModule(Plain()).chunked_loss({"input_ids": ids, key: ids})
+
+
+@pytest.mark.filterwarnings("error:The batch")
+def test_a_class_label_and_the_models_own_targets_are_no_mistake():
+    ids = make_batch()["input_ids"]
+    assert lc.ChunkedLMModule(Plain()).chunked_loss({"input_ids": ids, "label": ids[:, 0]}).total_weight == 18
+    module = lc.ChunkedLMModule(Nano(), label_argument="targets")
+    assert module.chunked_loss({"input_ids": ids, "targets": ids}).total_weight == 20
+
+
+def test_a_chunked_model_takes_a_whole_batch():
+    assert lc.chunk_head(lc.GPT(64))(**make_batch()).total_weight == 18
+
+
+def test_fabric_callbacks_that_would_do_nothing():
+    def set_up(callback):
+        lightning.Fabric(accelerator="cpu", callbacks=[callback]).setup(Plain())
+
+    with pytest.raises(TypeError, match="not a callback"):
+        set_up(lc.ChunkedLMHook())
+    with pytest.warns(UserWarning, match="records nothing.*ChunkedLMHook"):
+        set_up(lc.BackwardMemoryMonitor())
+    with pytest.warns(UserWarning, match="needs a Trainer"):
+        set_up(lc.MetricsLogger(lc.Perplexity()))
+
+
+def test_metric_arguments():
+    logits, targets = torch.randn(1, 2, 4), torch.zeros(1, 2, dtype=torch.long)
+    with pytest.raises(TypeError, match="from_tokenizer"):
+        lc.BitsPerByte(ByteLevelBPETokenizer())
+    with pytest.raises(ValueError, match="from_tokenizer"):
+        lc.BitsPerByte().update(logits, targets)
+    with pytest.raises(TypeError, match="index in types"):
+        lc.PerTypeAccuracy(["prose"]).update(logits, targets, type_ids=["prose"])
+    with pytest.raises(TypeError, match="the class Perplexity"):
+        lc.MetricsLogger([lc.Perplexity])
+
+
+def fit_gpt2(words=300, name="notes", **options):
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(["ab"], vocab_size=257, special_tokens=["<s>"], show_progress=False)
+    tokenizer.save("tokenizer.json")
+    config = transformers.GPT2Config(vocab_size=words, n_positions=16, n_embd=8, n_layer=1, n_head=1)
+    sources = {name: [{"text": "short text"}]}
+    data = lc.TextDataModule(sources, tokenizer="tokenizer.json", cache_dir="cache", val_fraction=0, **options)
+    runner = trainer()
+    runner.fit(lc.ChunkedLMModule(transformers.GPT2LMHeadModel(config)), data)
+    return runner.global_step
+
+
+def test_data_that_the_model_cannot_take():
+    with pytest.raises(ValueError, match="seq_len=32 is more than the 16 positions"):
+        fit_gpt2(seq_len=32)
+    with pytest.raises(ValueError, match="only 100 embeddings"):
+        fit_gpt2(words=100, seq_len=16)
+    assert fit_gpt2(words=250, seq_len=32, packing=False) == 1  # neither limit is reached
+
+
+def test_a_test_split_among_the_training_sources():
+    with pytest.warns(UserWarning, match="'test'.*are trained on"):
+        fit_gpt2(name="test", seq_len=16)

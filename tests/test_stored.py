@@ -1,0 +1,59 @@
+"""What each format version wrote must still open. A folder in stored/ holds one tiny run, and never changes."""
+
+import csv
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lit_chunkce import ChunkedLMModule, TextDataModule, cli
+
+VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    return request.param
+
+
+def logged_after_step_2(path):
+    rows = [row for row in csv.DictReader(Path(path).read_text().splitlines()) if int(row["step"]) >= 2]
+    cells = [(row["step"], key, value) for row in rows for key, value in row.items()]
+    return {(step, key): float(value) for step, key, value in cells if value and key.startswith(("train/", "val/"))}
+
+
+def test_the_saved_config_resumes_the_checkpoint_as_the_run_went_on(stored, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["lightning", "fit", "--config", "config.yaml", "--ckpt_path", "step2.ckpt"])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    cli.main()
+    expected, found = logged_after_step_2("metrics.csv"), logged_after_step_2("runs/stored/version_0/metrics.csv")
+    assert ("3", "val/loss") in expected
+    assert {key: found[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_checkpoint_loads_alone_and_a_newer_one_is_refused(stored):
+    checkpoint = torch.load("step2.ckpt", weights_only=True)
+    torch.testing.assert_close(
+        ChunkedLMModule.load_from_checkpoint("step2.ckpt").state_dict(), checkpoint["state_dict"]
+    )
+    torch.save(checkpoint | {"lit_chunkce_format": 1000}, "newer.ckpt")
+    with pytest.raises(ValueError, match=r"format is 1000.*upgrade"):
+        ChunkedLMModule.load_from_checkpoint("newer.ckpt")
+    with pytest.raises(ValueError, match=r"data state is 1000.*upgrade"):
+        TextDataModule({"notes": "notes.jsonl"}).load_state_dict(checkpoint["TextDataModule"] | {"version": 1000})
+
+
+def test_the_token_cache_is_what_its_version_promises():
+    """If this fails, raise CACHE_VERSION and store a new run."""
+    newest = VERSIONS[-1]
+    sources, tokenizer = {"notes": newest / "notes.jsonl"}, newest / "tokenizer.json"
+    TextDataModule(sources, tokenizer=tokenizer, cache_dir="fresh").prepare_data()
+    (old,), (new,) = (newest / "cache").iterdir(), Path("fresh").iterdir()
+    assert new.name.startswith(f"{newest.name}-")
+    assert {file.name: file.read_bytes() for file in new.iterdir()} == {
+        file.name: file.read_bytes() for file in old.iterdir()
+    }
