@@ -29,10 +29,3 @@ trainer:
       init_args: {every_n_steps: 10}
     - class_path: lit_chunkce.RunSummary
     - class_path: lit_chunkce.SavePretrained
-    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
-    - class_path: lightning.pytorch.callbacks.ModelCheckpoint  # recent.ckpt: every half hour, and when interrupted
-      init_args:
-        filename: recent
-        train_time_interval: "0:30:00"
-        save_on_exception: true
-        enable_version_counter: false

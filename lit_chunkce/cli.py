@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lit_chunkce.callbacks.recent_checkpoint import RecentCheckpoint
 from lit_chunkce.formats import CONFIG_VERSION, check_version
 from lit_chunkce.module import ChunkedLMModule
 
@@ -49,6 +50,10 @@ class _CLI(LightningCLI):
             while str(cause).startswith("Does not validate against") and cause.__cause__ is not None:
                 cause = cause.__cause__
             raise cause from cause.__cause__
+
+    def before_fit(self) -> None:
+        if (saver := self.trainer.checkpoint_callback) is not None:
+            self.trainer.callbacks.append(RecentCheckpoint(getattr(saver, "dirpath", None)))  # type: ignore[attr-defined]
 
     def _run_subcommand(self, subcommand: str) -> None:
         try:

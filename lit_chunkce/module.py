@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from lit_chunkce.callbacks.metrics_logger import Metrics, named_metrics
 from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
@@ -119,7 +119,8 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         else:
             optimizer = make_optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
         if make_scheduler is None:
-            scheduler: LRScheduler = self._schedule.scheduler(optimizer, self._trainer)
+            schedule, total = self._schedule, 0 if self._trainer is None else self.trainer.estimated_stepping_batches
+            scheduler: LRScheduler = LambdaLR(optimizer, lambda step: schedule.factor(step, total))
         else:
             scheduler = make_scheduler(optimizer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -133,6 +134,9 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             clip_across_meshes(optimizer, gradient_clip_val)
         else:
             self.trainer.strategy.model.clip_grad_norm_(gradient_clip_val)  # type: ignore[union-attr, operator]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_version("The checkpoint's format", checkpoint.get("lit_chunkce_format", 1), CHECKPOINT_VERSION)

@@ -122,6 +122,30 @@ class Terminate(Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
+class Interrupt(Callback):
+    def __init__(self, hook: str, interrupt: bool):
+        def stop(trainer, *_):
+            if trainer.global_step == 1:
+                raise KeyboardInterrupt if interrupt else RuntimeError
+
+        setattr(self, hook, stop)
+
+
+@pytest.mark.parametrize(
+    ("hook", "interrupt", "saved"),
+    [("on_before_backward", True, True), ("on_before_backward", False, False), ("on_train_batch_end", True, False)],
+)
+def test_only_a_safe_moment_is_saved(in_process, pretrained, hook, interrupt, saved):
+    callback = {"class_path": "tests.test_cli.Interrupt", "init_args": {"hook": hook, "interrupt": interrupt}}
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit if interrupt else RuntimeError):
+        in_process(
+            "fit", "-c", "finetune", *pretrained, "--data.seq_len=32", "--trainer.callbacks+", json.dumps(callback)
+        )
+    signal.signal(signal.SIGINT, handler)  # Lightning turns it off
+    assert Path("runs/finetune/version_0/checkpoints/recent.ckpt").exists() == saved
+
+
 def test_a_terminated_run_fails_and_resumes_to_the_same_weights(in_process, pretrained):
     arguments = ["fit", "--config", "finetune", *pretrained, "--data.seq_len=32"]
     in_process(*arguments)

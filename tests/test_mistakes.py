@@ -25,6 +25,28 @@ def test_a_class_label_and_the_models_own_targets_are_no_mistake():
     assert module.chunked_loss({"input_ids": ids, "targets": ids}).total_weight == 20
 
 
+@pytest.mark.filterwarnings("error:The batch")
+def test_a_mask_that_is_used_is_no_mistake():
+    module, ids = lc.ChunkedLMModule(Plain()), make_batch()["input_ids"]
+    batch = {"input_ids": ids, "loss_mask": torch.ones_like(ids)}
+    mean = module.chunked_loss(batch | {"token_weights": batch["loss_mask"]}).loss
+    torch.testing.assert_close(-module.token_logprobs(batch).sum() / 18, mean)
+
+
+def test_a_model_that_reads_type_ids_gets_them():
+    class Named(Plain):
+        def forward(self, idx, type_ids):
+            return super().forward(idx + 0 * type_ids[:, None])
+
+    class Unnamed(Plain):
+        def forward(self, idx, **fields):
+            return super().forward(idx + 0 * fields["type_ids"][:, None])
+
+    batch = make_batch()
+    assert lc.ChunkedLMModule(Named()).chunked_loss(batch).total_weight == 18
+    assert lc.chunk_head(Unnamed())(batch.pop("input_ids"), **batch).total_weight == 18
+
+
 def test_a_chunked_model_takes_a_whole_batch():
     assert lc.chunk_head(lc.GPT(64))(**make_batch()).total_weight == 18
 
@@ -53,7 +75,7 @@ def test_metric_arguments():
         lc.MetricsLogger([lc.Perplexity])
 
 
-def fit_gpt2(words=300, name="notes", **options):
+def fit_gpt2(words=300, name="notes", module=lc.ChunkedLMModule, **options):
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(["ab"], vocab_size=257, special_tokens=["<s>"], show_progress=False)
     tokenizer.save("tokenizer.json")
@@ -61,7 +83,7 @@ def fit_gpt2(words=300, name="notes", **options):
     sources = {name: [{"text": "short text"}]}
     data = lc.TextDataModule(sources, tokenizer="tokenizer.json", cache_dir="cache", val_fraction=0, **options)
     runner = trainer()
-    runner.fit(lc.ChunkedLMModule(transformers.GPT2LMHeadModel(config)), data)
+    runner.fit(module(transformers.GPT2LMHeadModel(config)), data)
     return runner.global_step
 
 
@@ -71,6 +93,12 @@ def test_data_that_the_model_cannot_take():
     with pytest.raises(ValueError, match="only 100 embeddings"):
         fit_gpt2(words=100, seq_len=16)
     assert fit_gpt2(words=250, seq_len=32, packing=False) == 1  # neither limit is reached
+
+    class Resizing(lc.ChunkedLMModule):
+        def setup(self, stage):
+            self.model.resize_token_embeddings(self.trainer.datamodule.vocab_size, mean_resizing=False)
+
+    assert fit_gpt2(words=100, seq_len=20, module=Resizing) == 1  # packed positions start again
 
 
 def test_a_test_split_among_the_training_sources():

@@ -12,7 +12,7 @@ from torchmetrics import MetricCollection
 
 from lit_chunkce.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
 from lit_chunkce.callbacks.sampler_padding import real_rows, without_repeat
-from lit_chunkce.heads.labels import Alignment, as_mapping, batch_labels
+from lit_chunkce.heads.labels import Alignment, as_mapping, batch_labels, warn_of_unread_labels
 from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric
 from lit_chunkce.metrics.per_type import PerType
 from lit_chunkce.ops.functional import stats_from_logits
@@ -124,6 +124,7 @@ class MetricsLogger(Callback):
 
     def _stats_of(self, logits: Any, batch: Mapping[str, Any]) -> TokenStats:
         first = self.metrics[0][1]
+        warn_of_unread_labels(batch)
         labels, needs_shift = batch_labels(batch, self.causal, first.ignore_index)
         alignment = Alignment(needs_shift)
         if needs_shift and isinstance(logits, Tensor) and logits.shape[:-1] == labels[..., 1:].shape:

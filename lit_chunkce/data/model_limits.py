@@ -1,26 +1,26 @@
 """Refuse data that the model cannot take. Its embeddings would only say "index out of range", or kill the GPU."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from lit_chunkce.data.batches import RowDataset
 
 
-def check_fits(model: nn.Module, vocab_size: int, datasets: Iterable[RowDataset]) -> None:
+def check_fits(model: nn.Module, vocab_size: int, rows: RowDataset) -> None:
     words, positions = _limits(model)
-    for rows in datasets:
-        for layout in rows.layouts:
-            longest = rows.seq_len if rows.packed else int((layout.windows[:, 3] - layout.windows[:, 1]).max(initial=0))
-            if positions and longest > positions:
-                raise ValueError(f"seq_len={rows.seq_len} is more than the {positions} positions that the model has.")
-            if 0 < words < vocab_size and (token := int(layout.cache.tokens.max())) >= words:
-                raise ValueError(
-                    f"The data has token {token}, but the model has only {words} embeddings. "
-                    f"Use the model's own tokenizer, or give the model a vocabulary of {vocab_size}."
-                )
+    for layout in filter(len, rows.layouts):
+        lengths = layout.windows[:, 3] - layout.windows[:, 1]
+        padding = rows.seq_len - np.add.reduceat(lengths, layout.bounds[:-1]).min() if rows.packed else 0
+        if 0 < positions < max(lengths.max(), padding):
+            raise ValueError(f"seq_len={rows.seq_len} is more than the {positions} positions that the model has.")
+        if 0 < words < vocab_size and (token := int(layout.cache.tokens.max())) >= words:
+            raise ValueError(
+                f"The data has token {token}, but the model has only {words} embeddings. "
+                f"Use the model's own tokenizer, or give the model a vocabulary of {vocab_size}."
+            )
 
 
 def _limits(model: Any) -> tuple[int, int]:

@@ -156,8 +156,6 @@ class TextDataModule(LightningDataModule):
                 for source in self._sources_for("test")
             ]
             self._rows["test"] = self._dataset(layouts, packed=False, counted=True)
-        if (model := self._model()) is not None:
-            check_fits(model, self.vocab_size, self._rows.values())
         self._caches.clear()  # ranks that skip prepare_data must not keep a stale cache either
 
     def train_dataloader(self) -> DataLoader[Row]:
@@ -269,6 +267,8 @@ class TextDataModule(LightningDataModule):
     def _rows_of(self, split: str, stage: str) -> RowDataset:
         if split not in self._rows:
             raise RuntimeError(f'Call setup("{stage}") before {split}_dataloader().')
+        if (model := self._model()) is not None:  # not in setup(): the module's own may still resize the model
+            check_fits(model, self.vocab_size, self._rows[split])
         return self._rows[split]
 
     def _replicas_and_rank(self) -> tuple[int, int]:

@@ -56,11 +56,9 @@ class ChunkedForward:
                 f"label_argument={label_argument!r} is not among the parameters of {type(model).__name__}.forward: "
                 f"{list(parameters)}."
             )
-        passes_on = hasattr(model, "get_output_embeddings") and any(
-            p.kind is p.VAR_KEYWORD for p in parameters.values()
-        )
-        self.takes_labels = "labels" in parameters or passes_on
-        self.unwanted = [name for name in BATCH_ONLY if name not in parameters]
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self.takes_labels = "labels" in parameters or (takes_any and hasattr(model, "get_output_embeddings"))
+        self.unwanted = [name for name in BATCH_ONLY if not (takes_any or name in parameters)]
         self.positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 
-BATCH_ONLY = ("type_ids", "num_bytes", "num_chars", "num_words")  # for the metrics, and never for the model
+BATCH_ONLY = ("type_ids", "num_bytes", "num_chars", "num_words")  # for the metrics, unless a model names them
 _LIKE_LABELS = (
     "label", "label_ids", "target", "targets", "target_ids", "y", "shifted_labels", "shift_label", "loss_mask",
     "label_mask", "completion_mask", "assistant_mask", "assistant_masks",
@@ -37,13 +37,6 @@ def batch_labels(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> t
     if "input_ids" not in batch:
         raise ValueError(f"A batch needs 'input_ids', 'labels' or 'shift_labels'; this one has {list(batch)}.")
     inputs = batch["input_ids"]
-    for name in _LIKE_LABELS:
-        if getattr(batch.get(name), "shape", None) == inputs.shape:
-            warnings.warn(
-                f"The batch's {name!r} is not read, and its inputs serve as its labels. Give 'labels' (lined up with "
-                "the inputs) or 'shift_labels' (shifted already), with the ignore index where a token does not count.",
-                stacklevel=1,
-            )
     skipped = torch.zeros_like(inputs, dtype=torch.bool)
     mask = batch.get("attention_mask")
     if mask is not None and mask.shape == inputs.shape:
@@ -55,6 +48,19 @@ def batch_labels(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> t
     if causal and batch.get("position_ids") is not None:
         skipped |= document_starts(batch["position_ids"], inputs.ndim)
     return inputs.long().masked_fill(skipped, ignore_index), causal
+
+
+def warn_of_unread_labels(batch: Mapping[str, Any], label_argument: str | None = None) -> None:
+    given = ("labels", "shift_labels", "token_weights", label_argument)
+    if "input_ids" not in batch or any(batch.get(name) is not None for name in given if name):
+        return
+    for name in _LIKE_LABELS:
+        if isinstance(batch.get(name), Tensor) and batch[name].shape == batch["input_ids"].shape:
+            warnings.warn(
+                f"The batch's {name!r} is not read, and its inputs serve as its labels. Give 'labels' (lined up with "
+                "the inputs) or 'shift_labels' (shifted already), with the ignore index where a token does not count.",
+                stacklevel=1,
+            )
 
 
 def document_starts(position_ids: Tensor, ndim: int) -> Tensor:

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from lit_chunkce.heads import api
 from lit_chunkce.heads.forward import ChunkedForward, HeadInfo, Request, result_of
-from lit_chunkce.heads.labels import as_mapping
+from lit_chunkce.heads.labels import as_mapping, warn_of_unread_labels
 from lit_chunkce.heads.overrides import forward_replaced
 from lit_chunkce.heads.task import Task
 from lit_chunkce.heads.ties import Ties, check_ties, find_ties
 from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names
 from lit_chunkce.training import scoring
+from lit_chunkce.training.reopen_loader import ReopenLoader
 from lit_chunkce.training.step_tracker import Scored, StepTracker
 
 _Base = LightningModule if TYPE_CHECKING else object
@@ -143,7 +144,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         return self.global_mean and self._loss_options.get("reduction", "mean") == "mean"
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [StepTracker]
+        return [StepTracker, ReopenLoader]
 
     def _language_model(self) -> nn.Module | None:
         """None where ``hidden_states`` stands in for it."""
@@ -173,6 +174,8 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         forward = None if model is None else self._chunked_forward(model, options)
         chosen = LossOptions(**{**self._loss_options, **options}) if forward is None else forward.options
         fields["options"] = replace(chosen, extra_stats=tuple({*chosen.extra_stats, *self._extra_stats}))
+        if "temperature" not in fields:  # a caller who wants log-probabilities masks them afterwards
+            warn_of_unread_labels(batch, None if forward is None else forward.label_argument)
         if teacher is not None:
             args, kwargs = scoring.model_arguments(teacher, batch)
             kwargs |= scoring.label_arguments(batch, self.causal, chosen.ignore_index)

@@ -1,14 +1,10 @@
 """The default optimizer and its learning-rate schedule."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from lightning.pytorch import Trainer
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from lit_chunkce.ops.options import check_choice, check_integer, check_number
 
@@ -44,13 +40,6 @@ class Schedule:
         check_number("min_lr_ratio", self.min_ratio, low=0, high=1)
         if self.warmup_steps is not None:
             check_integer("warmup_steps", self.warmup_steps, low=0)
-
-    def scheduler(self, optimizer: Optimizer, trainer: Trainer | None) -> LambdaLR:
-        total_steps = functools.cache(lambda: 0 if trainer is None else trainer.estimated_stepping_batches)
-        # Asking for the run's length opens the loader. On a resume that must wait until the loader's state is back,
-        # and the first learning rate comes from the checkpoint anyway.
-        resuming = trainer is not None and trainer.ckpt_path is not None
-        return LambdaLR(optimizer, lambda step: 1.0 if resuming and not step else self.factor(step, total_steps()))
 
     def factor(self, step: int, total_steps: float) -> float:
         known = 0 < total_steps < math.inf

@@ -19,7 +19,7 @@ from lit_chunkce.heads.stand_in import StandIn
 from lit_chunkce.heads.task import Task
 from lit_chunkce.ops.options import LossOptions
 
-_NOT_FOR_THE_MODEL = ("labels", "shift_labels", "token_weights", *BATCH_ONLY)
+_NOT_FOR_THE_MODEL = ("labels", "shift_labels", "token_weights")
 
 
 def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -30,7 +30,8 @@ def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> tuple[tuple[A
     kwargs = {
         name: value
         for name, value in batch.items()
-        if name not in _NOT_FOR_THE_MODEL and (name in parameters or (takes_any and isinstance(value, (Tensor, int))))
+        if name not in _NOT_FOR_THE_MODEL
+        and (name in parameters or (takes_any and name not in BATCH_ONLY and isinstance(value, (Tensor, int))))
     }
     if "use_cache" in parameters or (takes_any and hasattr(getattr(base, "config", None), "use_cache")):
         kwargs.setdefault("use_cache", False)  # with a cache, transformers lets attention cross packed documents
@@ -62,9 +63,7 @@ def chunked_forward(model: nn.Module, head: Any, label_argument: str | None, opt
 def score_with_model(
     model: nn.Module, forward: ChunkedForward, batch: Mapping[str, Any], causal: bool, task_fields: dict[str, Any]
 ) -> Any:
-    core, own_name = forward.model, forward.label_argument
-    if own_name is not None and own_name != "labels" and batch.get(own_name) is not None:
-        batch = {**batch, "shift_labels": batch[own_name]}
+    core = forward.model
     config = getattr(core, "config", None)
     is_seq2seq = getattr(config, "is_encoder_decoder", False)
     has_labels = batch.get("labels") is not None or batch.get("shift_labels") is not None

@@ -10,7 +10,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_chunkce.formats import CHECKPOINT_VERSION
 from lit_chunkce.heads.find import unwrap
 from lit_chunkce.ops.draws import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
@@ -68,9 +67,6 @@ class StepTracker(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self.global_mean is not None:
             self.global_mean.rescale(optimizer, trainer)
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         set_sampling_step()

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.testing import assert_close
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lit_chunkce as lc
 from benchmarks.measure import peak_bytes
@@ -455,3 +456,24 @@ def resume(strategy, folder):
     with pytest.raises(InterruptedError):
         fit(Stop(), lightning.pytorch.callbacks.ModelCheckpoint(folder, "saved", every_n_train_steps=2))
     assert_close(fit(checkpoint=f"{folder}/saved.ckpt"), fit(), rtol=0, atol=0)
+
+
+def a_stateful_loader_resumes_when_sharded(folder):
+    class Record(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append(int(batch[0, 0]))
+
+    strategy, saved = {"data_parallel_size": 2, "tensor_parallel_size": 1}, None
+    for expected in ([0, 1, 2, 3], [2, 3]):
+        seen, saver = (
+            [],
+            lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1),
+        )
+        trainer = toys.trainer(
+            devices=2, strategy=ModelParallelStrategy(**strategy), callbacks=[Record(), saver],
+            enable_checkpointing=True, use_distributed_sampler=False,
+        )  # fmt: skip
+        loader = StatefulDataLoader([torch.full((4,), row) for row in range(4)])
+        trainer.fit(lc.ParallelGPTModule(lc.GPT(8, 8, 1, 2)), loader, ckpt_path=saved)
+        assert seen == expected
+        saved = f"{folder}/step=2.ckpt"

@@ -63,6 +63,10 @@ def test_a_killed_run_resumes_to_the_same_weights(pools, tmp_path, strategy):
     pools[2].run(cases.resume, strategy, str(tmp_path))
 
 
+def test_a_stateful_loader_resumes_when_sharded(pools, tmp_path):
+    pools[2].run(cases.a_stateful_loader_resumes_when_sharded, str(tmp_path))
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_tensor_parallel_training(pools, ranks):
     pools[ranks].run(cases.tensor_parallel_training, ranks // 2)
