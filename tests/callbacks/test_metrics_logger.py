@@ -49,3 +49,13 @@ def test_beside_the_modules_own_metrics():
     fitted = trainer(callbacks=[MetricsLogger({"top_all": TokenAccuracy(37)})])
     fitted.fit(toys.Subclassed(), loader([make_batch()]), loader([make_batch()]))
     assert fitted.callback_metrics["train/top_all"] == fitted.callback_metrics["val/top_all"] == 1
+
+
+def test_sanity_checks_are_not_logged():
+    class Watch(lightning.Callback):
+        def on_validation_end(self, trainer, module):
+            seen.append((trainer.sanity_checking, "val/tokens" in trainer.callback_metrics))
+
+    seen, batches = [], loader([make_batch()])
+    trainer(callbacks=[MetricsLogger(TokenCount()), Watch()], num_sanity_val_steps=1).fit(Unrelated(), batches, batches)
+    assert seen == [(True, False), (False, True)]

@@ -186,3 +186,9 @@ def test_an_update_from_stats_never_waits_for_the_device():
         metric = lc.PerType(make(), TYPES).to("meta")
         metric.update(stats, **{name: value.to("meta") for name, value in fields.items()})
         assert metric.sums.is_meta
+
+
+@pytest.mark.parametrize("top_k", [1, 2, 5, WORDS])
+def test_top_k_counts_exactly_k_places(top_k):
+    logits = torch.randn(WORDS).expand(WORDS, WORDS)  # each word is the label once, so each rank occurs once
+    assert lc.TokenAccuracy(top_k)(logits, torch.arange(WORDS)).item() == pytest.approx(top_k / WORDS)

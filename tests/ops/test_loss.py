@@ -247,3 +247,14 @@ def test_the_other_losses_in_half_precision(backend, half_matmuls, dtype, kind):
     found, exact = ref.with_gradients(loss, hidden, weight)[1:], plain(*ref.in_float64(hidden, weight, *teacher))
     for ours, theirs, truth in zip(found, plain(hidden, weight, *teacher), exact, strict=True):
         assert ref.relative_error(ours, truth) <= 2 * ref.relative_error(theirs, truth)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_class_weights_mean_what_they_do_in_torch(backend, smoothing):
+    hidden, weight, labels = ref.problem(6)
+    classes = torch.rand(len(weight), dtype=weight.dtype) * 3
+    ours = linear_cross_entropy(
+        hidden, weight, labels, class_weights=classes, label_smoothing=smoothing, backend=backend
+    )
+    theirs = torch.nn.functional.cross_entropy(hidden @ weight.T, labels, classes, label_smoothing=smoothing)
+    assert_close(ref.with_gradients(ours, hidden, weight), ref.with_gradients(theirs, hidden, weight))
