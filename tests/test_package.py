@@ -18,7 +18,7 @@ assert all(hasattr(lit_chunkce, name) for name in lit_chunkce.__all__)
 
 import torch
 trainer = lightning.Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False)
-trainer.fit(lit_chunkce.ChunkedLMModule(lit_chunkce.GPT(16)), [torch.arange(8)[None]])
+trainer.fit(lit_chunkce.ChunkedLMModule(lit_chunkce.GPT(16)), torch.utils.data.DataLoader([torch.arange(8)]))
 assert 0 < trainer.callback_metrics["train/loss"] < 4
 """
 

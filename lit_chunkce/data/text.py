@@ -191,9 +191,8 @@ class TextDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._progress.load_state_dict(state_dict)
 
-    def _model(self) -> torch.nn.Module | None:
-        model = getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
-        return model if isinstance(model, torch.nn.Module) else None
+    def _model(self) -> Any:
+        return getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
 
     def _default_tokenizer(self) -> Any:
         if name := getattr(self._model(), "name_or_path", None):
@@ -267,7 +266,7 @@ class TextDataModule(LightningDataModule):
     def _rows_of(self, split: str, stage: str) -> RowDataset:
         if split not in self._rows:
             raise RuntimeError(f'Call setup("{stage}") before {split}_dataloader().')
-        if (model := self._model()) is not None:  # not in setup(): the module's own may still resize the model
+        if isinstance(model := self._model(), torch.nn.Module):  # not in setup(): the module's may resize the model
             check_fits(model, self.vocab_size, self._rows[split])
         return self._rows[split]
 
