@@ -11,7 +11,7 @@ import torch
 
 from lit_chunkce import ChunkedLMModule, TextDataModule, cli
 
-VERSIONS = sorted(Path(__file__).with_name("stored").iterdir())
+VERSIONS = sorted(Path(__file__).with_name("stored").glob("v*"))
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
