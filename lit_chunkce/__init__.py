@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lit_chunkce.callbacks.memory_monitor import BackwardMemoryMonitor
-from lit_chunkce.callbacks.memory_plot import plot_memory
+from lit_chunkce.callbacks.memory.monitor import BackwardMemoryMonitor
+from lit_chunkce.callbacks.memory.plot import plot_memory
 from lit_chunkce.callbacks.metrics_logger import MetricsLogger
 from lit_chunkce.callbacks.summary import RunSummary
 from lit_chunkce.fabric import ChunkedLMHook
@@ -27,10 +27,10 @@ from lit_chunkce.models.gpt import GPT
 from lit_chunkce.models.parallel import ParallelGPTModule
 from lit_chunkce.models.pretrained import SavePretrained, load_pretrained
 from lit_chunkce.module import ChunkedLMModule
-from lit_chunkce.ops.draws import set_sampling_step
 from lit_chunkce.ops.functional import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
 from lit_chunkce.ops.on_policy import kl_estimate, masked_whiten
 from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.global_mean import global_mean_scales
 from lit_chunkce.training.mixin import ChunkedLMMixin

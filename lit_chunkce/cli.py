@@ -13,7 +13,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lit_chunkce.callbacks.recent_checkpoint import RecentCheckpoint
+from lit_chunkce.callbacks.checkpoint import RecentCheckpoint
 from lit_chunkce.formats import CONFIG_VERSION, check_version
 from lit_chunkce.module import ChunkedLMModule
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from lit_chunkce._validation import check_number
 from lit_chunkce.callbacks.metrics_logger import Metrics, named_metrics
 from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
 from lit_chunkce.heads.find import head_paths
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
-from lit_chunkce.ops.options import LossOptions, check_number, check_option_names
+from lit_chunkce.ops.options import LossOptions, check_option_names
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.clipping import clip_across_meshes, clips_by_norm_itself
 from lit_chunkce.training.hyperparameters import save_plain_arguments
@@ -24,6 +26,7 @@ from lit_chunkce.training.mixin import ChunkedLMMixin
 from lit_chunkce.training.module_logger import ModuleLogger
 from lit_chunkce.training.optimizer import Schedule, decay_groups
 from lit_chunkce.training.random_state import RandomState
+from lit_chunkce.training.record import LoggedMetrics, StepRecord
 
 
 class ChunkedLMModule(ChunkedLMMixin, LightningModule):
@@ -88,7 +91,6 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         self._types = None if types is None else type_names(types)
         self._token_bytes = None if token_bytes is None else byte_table(token_bytes)
         self._metrics = [] if metrics is None else named_metrics(metrics)
-        self._extra_stats = tuple({name for _, metric in self._metrics for name in metric.extra_stats})
         self.learning_rate, self._adamw = learning_rate, {"weight_decay": weight_decay, "betas": tuple(betas)}
         self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio)
         self._factories = (optimizer, lr_scheduler)
@@ -143,6 +145,11 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         has_model = any(key.startswith("model.") for key in checkpoint.get("state_dict", ()))
         if has_model and type(self) is ChunkedLMModule and "model" not in self._modules:
             raise ValueError("A checkpoint has the model's weights only. Use load_from_checkpoint(path, model=model).")
+
+    def _new_record(self) -> StepRecord:
+        extra_stats = tuple({name for _, metric in self._metrics for name in metric.extra_stats})
+        logged = LoggedMetrics(self._types, self._token_bytes, self._metrics)
+        return replace(super()._new_record(), extra_stats=extra_stats, logged=logged)
 
     def _callback_types(self) -> list[type[Callback]]:
         return [*super()._callback_types(), ModuleLogger, RandomState]

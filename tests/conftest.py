@@ -44,7 +44,7 @@ def half_matmuls(request, monkeypatch):
     """Run half precision as a CPU without the hardware does, and as a GPU does."""
     from dataclasses import replace
 
-    from lit_chunkce.ops import device
+    from lit_chunkce.ops.engine import device
 
     dtypes = (torch.bfloat16, torch.float16) if request.param == "native" else ()
     for kind in ("cpu", "cpu_bf16"):

@@ -18,6 +18,7 @@ from lit_chunkce.metrics.per_type import PerType
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce.training.record import step_record
 
 Metrics = dict[str, TokenMetric] | list[TokenMetric] | TokenMetric
 _INPUTS = ("stats", "divergence", *BATCH_FIELDS)
@@ -62,8 +63,8 @@ class MetricsLogger(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._running.clear()
-        if hasattr(pl_module, "_extra_stats"):
-            pl_module._extra_stats = tuple({*pl_module._extra_stats, *self._extra_stats()})
+        record = step_record(pl_module)
+        record.extra_stats = tuple({*record.extra_stats, *self._extra_stats()})
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         rank_zero_warn("MetricsLogger needs a Trainer. Under Fabric, call metric.update(out.stats) in your loop.")
@@ -116,7 +117,7 @@ class MetricsLogger(Callback):
             logits = outputs
         if logits is not None and self.metrics:
             return [(self._stats_of(logits, as_mapping(batch)), batch)]
-        found = [(scored.stats, scored.batch) for scored in getattr(module, "_scored", None) or ()]
+        found = [(call.stats, call.batch) for call in step_record(module).calls]
         if not found and stage not in self._silent_stages:
             self._silent_stages.add(stage)
             rank_zero_warn(f"MetricsLogger logs nothing under {stage}/: the step returns no 'logits' or 'stats'.")

@@ -4,8 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lit_chunkce.callbacks.memory_monitor import BackwardMemoryMonitor
-from lit_chunkce.heads.find import head_at, head_paths, output_width
+from lit_chunkce.callbacks.memory.monitor import BackwardMemoryMonitor
+from lit_chunkce.training.record import step_record
 
 _COLUMNS = {"accuracy": "accuracy", "bits_per_byte": "bits/byte", "loss": "loss"}
 _LOGIT_COPIES = 3  # plain training holds the logits, their log-softmax and a gradient when backward starts
@@ -18,8 +18,8 @@ class RunSummary(Callback):
         self._tokens = 0
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        for scored in getattr(pl_module, "_scored", None) or ():
-            self._tokens = max(self._tokens, scored.stats.mask.numel())
+        for call in step_record(pl_module).calls:
+            self._tokens = max(self._tokens, call.stats.mask.numel())
 
         if 0 < trainer.max_steps <= trainer.global_step:
             trainer.should_stop = True  # Lightning then validates once more, so the table describes the final model
@@ -46,9 +46,8 @@ class RunSummary(Callback):
             if isinstance(monitor, BackwardMemoryMonitor) and monitor.history:
                 spike = max(record["backward_spike_mib"] for record in monitor.history)
                 lines.append(f"Memory peak: {monitor.peak_mib:,.0f} MiB, with a backward spike of {spike:,.0f} MiB.")
-        if self._tokens and module._last_pass is not None:
-            model = module._language_model() or module
-            words = output_width(head_at(model, head_paths(model, module._last_pass.name)[0])) or 0
+        if self._tokens and (head := step_record(module).head) is not None:
+            words = head.vocab_size or 0
             size = self._tokens * words * 4 / 2**20
             lines.append(
                 f"Full logits ({self._tokens:,} tokens x {words:,} words, float32) would take {size:,.0f} MiB more. "

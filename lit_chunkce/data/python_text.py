@@ -8,9 +8,9 @@ from pathlib import Path
 from lightning.pytorch.utilities import rank_zero_info
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from lit_chunkce._validation import check_integer
 from lit_chunkce.data.cache import atomic_folder, cache_key
 from lit_chunkce.data.text import TextDataModule
-from lit_chunkce.ops.options import check_integer
 
 _END_TOKEN = "<|endoftext|>"
 _CODE_PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "urllib", "xml")

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
+from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.data.batches import Row, RowDataset, collate
 from lit_chunkce.data.cache import TokenCache, cache_root
 from lit_chunkce.data.chat import PLAIN_TEMPLATE, own_template
@@ -23,7 +24,6 @@ from lit_chunkce.data.sampling import InterleavingSampler, MixingSampler, Progre
 from lit_chunkce.data.sources import Source, SourceLike
 from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
 from lit_chunkce.metrics.token_bytes import token_byte_table
-from lit_chunkce.ops.options import check_choice, check_integer
 from lit_chunkce.ops.sharding import is_distributed
 
 _DEFAULT_VAL_FRACTION = 0.02

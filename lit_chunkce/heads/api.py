@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce._validation import check_integer
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.find import base_model, head_at, head_paths, is_under_fsdp, unwrap
 from lit_chunkce.heads.forward import REQUEST, ChunkedForward, HeadInfo, Request
@@ -16,7 +17,7 @@ from lit_chunkce.heads.stand_in import standing_in
 from lit_chunkce.heads.steps import replay
 from lit_chunkce.heads.task import OpenHead
 from lit_chunkce.heads.ties import find_ties
-from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names
+from lit_chunkce.ops.options import LossOptions, check_option_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -65,7 +66,7 @@ def unchunk_head(model: Model) -> Model:
 
 def head_info(model: nn.Module) -> HeadInfo:
     """Which layer is the head of a chunked model, and which pass its last call took."""
-    info: HeadInfo | None = getattr(model, "_last_pass", None)  # a module with the mixin
+    info: HeadInfo | None = getattr(getattr(model, "chunked_step", None), "head", None)  # a module with the mixin
     return info or _require_chunked(model).info
 
 

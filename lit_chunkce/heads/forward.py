@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from lit_chunkce.heads.eager import eager, eager_frame
-from lit_chunkce.heads.find import head_at
+from lit_chunkce.heads.find import head_at, output_width
 from lit_chunkce.heads.labels import BATCH_ONLY, shift_left
 from lit_chunkce.heads.output import ChunkedOutput, build_output
 from lit_chunkce.heads.session import OtherIgnoreIndex, Session
@@ -34,6 +34,7 @@ class HeadInfo:
 
     name: str
     last_pass: str | None = None
+    vocab_size: int | None = field(default=None, repr=False, compare=False)
 
 
 class ChunkedForward:
@@ -126,6 +127,7 @@ class ChunkedForward:
 def result_of(session: Session, request: Request, info: HeadInfo, output: Any, loss: Tensor | None) -> Any:
     assert session.run is not None
     info.last_pass, result = session.run.kind, session.run.result
+    info.vocab_size = output_width(session.head)
     if result is None:
         request.captured = session.run.captured
         return None
@@ -136,4 +138,4 @@ def result_of(session: Session, request: Request, info: HeadInfo, output: Any, l
     if loss is not None and session.task.temperature is None:
         return build_output(output, loss, stats, result.total_weight)
     entropy = {} if result.entropy is None else {"entropy": session.to_labels(result.entropy)}
-    return ChunkedOutput(logprobs=session.to_labels(0 - result.loss), stats=stats, **entropy)
+    return ChunkedOutput(logprobs=session.to_labels(result.value), stats=stats, **entropy)

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_chunkce.heads.overrides import evaluating
-from lit_chunkce.heads.task import OpenHead, Task, as_teacher
+from lit_chunkce.heads.task import OpenHead, Task, as_request, as_teacher
 from lit_chunkce.ops import checks
-from lit_chunkce.ops.call import Head, Result, score
-from lit_chunkce.ops.device import DEVICES
+from lit_chunkce.ops.engine.device import DEVICES
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.options import LossOptions, budget_bytes
+from lit_chunkce.ops.request import Head, Result, Targets
+from lit_chunkce.ops.score import score
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 
 _COPIES = 6  # chunks of logits alive at once in a head like LoRA's, and in its backward
@@ -59,8 +60,8 @@ def score_by_recomputing(module: nn.Module, head: OpenHead, labels: Tensor, opti
         if logits.shape[-1] != head.words:
             raise ValueError(f"The head gave {logits.shape[-1]} words, not {head.words}. Set its out_features.")
         return score(
-            Head(logits), flat_labels[rows], per_chunk, token_weights=None if weights is None else weights[rows],
-            banned=task.banned, teacher=teacher, stats=True, entropy=task.entropy,
+            Head(logits), Targets(flat_labels[rows], None if weights is None else weights[rows]),
+            as_request(task, per_chunk), teacher,
         )  # fmt: skip
 
     size = _chunk_size(options, head)
@@ -109,7 +110,7 @@ def _join(results: list[Result], index: Tensor, labels: Tensor, options: LossOpt
     def spread(values: Tensor, fill: int = 0) -> Tensor:
         return values.new_full((labels.numel(),), fill).index_copy(0, index, values).view(labels.shape)
 
-    losses = torch.cat([result.loss for result in results])
+    losses = torch.cat([result.value for result in results])
     total = torch.stack([result.total_weight for result in results]).sum()
     loss = spread(losses) if options.reduction == "none" else losses.sum()
     if options.reduction == "mean":
@@ -120,7 +121,7 @@ def _join(results: list[Result], index: Tensor, labels: Tensor, options: LossOpt
     )
     stats.labels = labels.long()
     entropies = [result.entropy for result in results if result.entropy is not None]
-    return Result(loss, spread(torch.cat(entropies)) if entropy else None, stats, total)
+    return Result(loss, total, stats, spread(torch.cat(entropies)) if entropy else None)
 
 
 def _uncached_autocast(device: str) -> contextlib.AbstractContextManager[Any]:

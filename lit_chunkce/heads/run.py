@@ -17,9 +17,9 @@ from lit_chunkce.heads.find import is_fsdp_unit, output_width, unwrap
 from lit_chunkce.heads.overrides import forward_replaced, hooks_only_looking
 from lit_chunkce.heads.recompute import is_tokenwise, score_by_recomputing
 from lit_chunkce.heads.steps import Folded, Step, fold, replay, rescales
-from lit_chunkce.heads.task import OpenHead, Task, as_teacher
-from lit_chunkce.ops.call import Head, Result, score
-from lit_chunkce.ops.functional import distillation_options, logprob_options
+from lit_chunkce.heads.task import OpenHead, Task, as_request, as_teacher
+from lit_chunkce.ops.request import Head, Result, Targets
+from lit_chunkce.ops.score import score
 from lit_chunkce.ops.sharding import is_dtensor
 
 
@@ -52,7 +52,7 @@ def run_head(
             values = torch.zeros((), device=hidden.device)
         else:
             run.result = result = _score(model_name, core, opened, labels, task)
-            values = result.loss if result.entropy is None else torch.stack([result.loss, result.entropy])
+            values = result.value if result.entropy is None else torch.stack([result.value, result.entropy])
         replicated.append(is_dtensor(hidden))
         return replicate(values, hidden) if is_dtensor(hidden) else values
 
@@ -65,7 +65,7 @@ def run_head(
         output = first_copy(output)
     if run.result is not None:
         loss, entropy = (output, None) if run.result.entropy is None else output
-        run.result = run.result._replace(loss=loss, entropy=entropy)
+        run.result = run.result._replace(value=loss, entropy=entropy)
     return run
 
 
@@ -123,13 +123,11 @@ def _score(model_name: str, core: nn.Module, head: OpenHead, labels: Tensor, tas
     elif is_dtensor(head.hidden):
         raise unsupported(model_name, "with a sharded vocabulary, the teacher's head must be a plain linear layer.")
     if task.temperature is not None:
-        options = logprob_options(options, task.temperature)
-    if teacher is not None:
-        options = distillation_options(options)
+        options = replace(options, reduction="none")
     if linear is None:
         return score_by_recomputing(core, head, labels, options, task)
     return score(
-        linear, labels, options, token_weights=task.token_weights, banned=task.banned, stats=True, entropy=task.entropy,
+        linear, Targets(labels, task.token_weights), as_request(task, options),
         teacher=as_teacher(teacher, teacher.linear, task) if teacher and teacher.linear else None,
     )  # fmt: skip
 
@@ -146,6 +144,7 @@ def _capture(model_name: str, head: OpenHead, task: Task) -> OpenHead:
     if task.capture_copies and head.linear is None:
         raise unsupported(model_name, "under FSDP a teacher's head must be a plain linear layer.")
     if task.capture_copies and head.linear is not None:
-        hidden, weight, bias = head.linear
-        head.linear = Head(hidden, *(None if part is None else part.detach().clone() for part in (weight, bias)))
+        hidden, weight, bias = head.linear[:3]
+        weight, bias = (None if part is None else part.detach().clone() for part in (weight, bias))
+        head.linear = Head(hidden, weight, bias)
     return head

@@ -160,7 +160,7 @@ class Session:
             task = replace(task, token_weights=self.alignment.to_hidden(task.token_weights.to(labels.device), 0))
         with recording.autocast():
             self.run = run_head(self.name, self.head, recording.hidden, recording.steps, labels, task)
-        return None if self.run.result is None or task.temperature is not None else self.run.result.loss
+        return None if self.run.result is None or task.temperature is not None else self.run.result.value
 
 
 def _depends_on(result: Tensor, source: Tensor) -> bool:

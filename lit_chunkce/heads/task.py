@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from lit_chunkce.heads.steps import Folded
-from lit_chunkce.ops.call import Head, Teacher
 from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.ops.request import Head, Request
 
 
 @dataclass
@@ -35,9 +35,13 @@ class Task:
     capture_copies: bool = False  # FSDP frees the weight when the forward ends
 
 
-def as_teacher(teacher: OpenHead, head: Head, task: Task) -> Teacher:
+def as_teacher(teacher: OpenHead, head: Head, task: Task) -> Head:
     """``head`` holds some of the teacher's rows: its hidden states if it is linear, and otherwise its logits."""
     folded = teacher.folded
-    return Teacher(
-        head, logit_scale=folded.scale, softcap=folded.softcap, vocab_size=folded.vocab_size, **task.distillation
-    )
+    return head._replace(logit_scale=folded.scale, softcap=folded.softcap, vocab_size=folded.vocab_size)
+
+
+def as_request(task: Task, options: LossOptions) -> Request:
+    if task.temperature is not None:
+        return Request("logprobs", options, temperature=task.temperature, banned=task.banned, entropy=task.entropy)
+    return Request("distillation" if task.teacher else "loss", options, banned=task.banned, **task.distillation)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_chunkce._validation import check_integer
 from lit_chunkce.heads.labels import document_starts
 from lit_chunkce.metrics.base import TokenMetric
-from lit_chunkce.ops.options import check_integer
 from lit_chunkce.ops.stats import TokenStats
 
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_chunkce._validation import check_integer
 from lit_chunkce.heads.labels import document_starts
-from lit_chunkce.ops.options import check_integer
 
 
 class GPT(nn.Module):

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import nn
 
+from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.heads.find import is_under_fsdp, unwrap
-from lit_chunkce.ops.options import check_choice, check_integer
 from lit_chunkce.ops.sharding import is_dtensor
 
 

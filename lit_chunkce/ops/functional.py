@@ -1,14 +1,15 @@
 """The public functions on hidden states and heads."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.call import Head, Teacher, score
-from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names, check_positive
+from lit_chunkce._validation import check_integer, check_number, check_positive
+from lit_chunkce.ops.options import LossOptions, check_option_names
+from lit_chunkce.ops.request import Head, Request, Targets
+from lit_chunkce.ops.score import score
 from lit_chunkce.ops.stats import TokenStats, present_fields
 
 _NOT_FOR_LOGPROBS = ("reduction", "class_weights", "label_smoothing", "z_loss", "extra_stats", "gradient_tolerance")
@@ -59,10 +60,9 @@ def linear_cross_entropy(  # type: ignore[misc]
         gradient_tolerance=gradient_tolerance,
     )  # fmt: skip
     head = _head("weight", hidden, weight, bias)
-    result = score(
-        head, labels, options, token_weights=token_weights, stats=bool(return_stats), vocab_group=vocab_group
-    )
-    return result.loss if result.stats is None else (result.loss, result.stats)
+    request = Request("loss", options, stats=bool(return_stats), vocab_group=vocab_group)
+    result = score(head, Targets(labels, token_weights), request)
+    return result.value if result.stats is None else (result.value, result.stats)
 
 
 def token_logprobs(
@@ -86,18 +86,12 @@ def token_logprobs(
     for name in _NOT_FOR_LOGPROBS:
         if name in options:
             raise TypeError(f"token_logprobs takes no {name}: it returns plain log-probabilities.")
-    head, tempered = _head("weight", hidden, weight, bias), logprob_options(LossOptions(**options), temperature)
-    result = score(head, labels, tempered, banned=banned, entropy=bool(return_entropy), vocab_group=vocab_group)
-    return (0 - result.loss, result.entropy) if return_entropy else 0 - result.loss  # 0 - x gives no negative zeros
-
-
-def logprob_options(options: LossOptions, temperature: float) -> LossOptions:
-    """The options under which the loss is minus the log-probability at this temperature."""
-    check_positive("temperature", temperature)
-    return replace(
-        options, reduction="none", class_weights=None, label_smoothing=0.0, z_loss=0.0, gradient_tolerance=0.0,
-        logit_scale=options.logit_scale / temperature, softcap=options.softcap and options.softcap / temperature,
+    request = Request(
+        "logprobs", LossOptions(**options), stats=False, vocab_group=vocab_group, temperature=temperature,
+        banned=banned, entropy=bool(return_entropy),
     )  # fmt: skip
+    result = score(_head("weight", hidden, weight, bias), Targets(labels), request)
+    return (result.value, result.entropy) if return_entropy else result.value
 
 
 def distillation_loss(
@@ -130,21 +124,21 @@ def distillation_loss(
     of ``linear_cross_entropy``, and describe the student. Returns the loss, or (loss, TokenStats).
     """
     check_option_names("distillation_loss", options)
-    teacher = Teacher(
-        _head("teacher_weight", teacher_hidden, teacher_weight, teacher_bias), divergence, temperature, jsd_weight,
-        hard_label_weight, teacher_logit_scale, teacher_softcap, teacher_vocab_size,
+    check_number("teacher_logit_scale", teacher_logit_scale)
+    if teacher_softcap is not None:
+        check_positive("teacher_softcap", teacher_softcap)
+    if teacher_vocab_size is not None:
+        check_integer("teacher_vocab_size", teacher_vocab_size, low=1)
+    teacher = _head("teacher_weight", teacher_hidden, teacher_weight, teacher_bias)._replace(
+        logit_scale=teacher_logit_scale, softcap=teacher_softcap, vocab_size=teacher_vocab_size
+    )
+    request = Request(
+        "distillation", LossOptions(**options), stats=bool(return_stats), vocab_group=vocab_group,
+        temperature=temperature, banned=banned, divergence=divergence, jsd_weight=jsd_weight,
+        hard_label_weight=hard_label_weight,
     )  # fmt: skip
-    result = score(
-        _head("weight", hidden, weight, bias), labels, distillation_options(LossOptions(**options)),
-        token_weights=token_weights, banned=banned, teacher=teacher, stats=bool(return_stats), vocab_group=vocab_group,
-    )  # fmt: skip
-    return result.loss if result.stats is None else (result.loss, result.stats)
-
-
-def distillation_options(options: LossOptions) -> LossOptions:
-    if options.class_weights is not None:
-        raise ValueError("class_weights have no meaning for a divergence. Use token_weights.")
-    return options
+    result = score(_head("weight", hidden, weight, bias), Targets(labels, token_weights), request, teacher)
+    return result.value if result.stats is None else (result.value, result.stats)
 
 
 def chunked_cross_entropy(
@@ -162,19 +156,18 @@ def chunked_cross_entropy(
     check_integer("chunk_size", chunk_size, low=0)
     rows = chunk_size or max(1, targets.numel())
     options = LossOptions(ignore_index=ignore_index, reduction="sum", chunk_size=rows)
-    results = [score(Head(part), labels, options, vocab_group=vocab_group) for part, labels in _pair(logits, targets)]
+    request = Request("loss", options, stats=False, vocab_group=vocab_group)
+    results = [score(Head(part), Targets(labels), request) for part, labels in _pair(logits, targets)]
     count = torch.stack([result.total_weight for result in results]).sum()
-    return torch.stack([result.loss for result in results]).sum() / count.clamp(min=1)
+    return torch.stack([result.value for result in results]).sum() / count.clamp(min=1)
 
 
 def stats_from_logits(
     logits: Tensor | Sequence[Tensor], targets: Tensor, options: LossOptions, vocab_group: Any = None
 ) -> TokenStats:
     with torch.no_grad():
-        pairs = _pair(logits, targets)
-        parts = [
-            score(Head(part), labels, options, stats=True, vocab_group=vocab_group).stats for part, labels in pairs
-        ]
+        request = Request("loss", options, vocab_group=vocab_group)
+        parts = [score(Head(part), Targets(labels), request).stats for part, labels in _pair(logits, targets)]
     return join_stats([part for part in parts if part is not None]).map(lambda field: field.reshape(targets.shape))
 
 

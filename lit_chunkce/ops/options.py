@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lit_chunkce._validation import check_choice, check_integer, check_number, check_positive
+
 _BYTE_UNITS = (
     ("kib", 2**10), ("mib", 2**20), ("gib", 2**30), ("kb", 10**3), ("mb", 10**6), ("gb", 10**9), ("b", 1), ("", 1),
 )  # fmt: skip
@@ -102,28 +104,3 @@ def budget_bytes(budget: int | str | None) -> int:
     if isinstance(amount, bool) or not isinstance(amount, numbers.Real) or not 1 <= float(amount) < math.inf:
         raise ValueError(f"memory_budget must be a positive number of bytes or text such as '256MiB', got {budget!r}.")
     return int(float(amount))
-
-
-def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
-
-
-def check_integer(name: str, value: Any, low: float = -math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < low:
-        bound = "" if low == -math.inf else f" of at least {low}"
-        raise ValueError(f"{name} must be an integer{bound}, got {value!r}.")
-
-
-def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> None:
-    if isinstance(value, Tensor):
-        raise ValueError(f"{name} must be a Python number, got a tensor, whose gradient would be lost.")
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_real and low <= value <= high and -math.inf < value < math.inf):
-        raise ValueError(f"{name} must be a finite number in [{low}, {high}], got {value!r}.")
-
-
-def check_positive(name: str, value: Any) -> None:
-    check_number(name, value)
-    if value <= 0:
-        raise ValueError(f"{name} must be above 0, got {value!r}.")

@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
+from lit_chunkce._validation import check_integer
 from lit_chunkce.heads import api
 from lit_chunkce.heads.forward import ChunkedForward, HeadInfo, Request, result_of
 from lit_chunkce.heads.labels import as_mapping, warn_of_unread_labels
 from lit_chunkce.heads.overrides import forward_replaced
 from lit_chunkce.heads.task import Task
 from lit_chunkce.heads.ties import Ties, check_ties, find_ties
-from lit_chunkce.ops.options import LossOptions, check_integer, check_option_names
+from lit_chunkce.ops.options import LossOptions, check_option_names
 from lit_chunkce.training import scoring
+from lit_chunkce.training.record import Scored, StepRecord
 from lit_chunkce.training.reopen_loader import ReopenLoader
-from lit_chunkce.training.step_tracker import Scored, StepTracker
+from lit_chunkce.training.step_tracker import StepTracker
 
 _Base = LightningModule if TYPE_CHECKING else object
 _DISTILLATION = ("divergence", "temperature", "jsd_weight", "hard_label_weight")
@@ -36,9 +39,6 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
     _head: tuple[str | nn.Module | None] = (None,)  # in a tuple, so that a module is not registered twice
     _label_argument: str | None = None
     _loss_options: Mapping[str, Any] = {}
-    _extra_stats: tuple[str, ...] = ()  # what the metrics need
-    _scored: list[Scored] | None = None
-    _last_pass: HeadInfo | None = None
     _own_ignore_index: int | None = None
     _ties: Ties | None = None
 
@@ -90,8 +90,8 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         if aux_loss is not None:
             out.loss = out.loss + aux_loss
         # In training, a call under no_grad is a look at some other batch, not a part of the step's loss.
-        if self._scored is not None and (torch.is_grad_enabled() or not self.trainer.training):
-            self._scored.append(
+        if self.chunked_step.is_open and (torch.is_grad_enabled() or not self.trainer.training):
+            self.chunked_step.calls.append(
                 Scored(batch, out.stats, out.total_weight if fields["options"].reduction == "mean" else None)
             )
         return out
@@ -140,8 +140,17 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
             callbacks[:0] = [kind() for kind in self._callback_types() if kind not in present]
 
     @property
-    def _takes_global_mean(self) -> bool:
+    def takes_global_mean(self) -> bool:
+        """Whether each step's loss is weighted by its tokens."""
         return self.global_mean and self._loss_options.get("reduction", "mean") == "mean"
+
+    @cached_property
+    def chunked_step(self) -> StepRecord:
+        """The record of the current step, for this package's callbacks."""
+        return self._new_record()
+
+    def _new_record(self) -> StepRecord:
+        return StepRecord(head=self.__dict__.pop("_last_pass", None))  # a pickle of release 0.1.0 has that name
 
     def _callback_types(self) -> list[type[Callback]]:
         return [StepTracker, ReopenLoader]
@@ -173,7 +182,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         model = self._language_model()
         forward = None if model is None else self._chunked_forward(model, options)
         chosen = LossOptions(**{**self._loss_options, **options}) if forward is None else forward.options
-        fields["options"] = replace(chosen, extra_stats=tuple({*chosen.extra_stats, *self._extra_stats}))
+        fields["options"] = replace(chosen, extra_stats=tuple({*chosen.extra_stats, *self.chunked_step.extra_stats}))
         if "temperature" not in fields:  # a caller who wants log-probabilities masks them afterwards
             warn_of_unread_labels(batch, None if forward is None else forward.label_argument)
         if teacher is not None:
@@ -182,14 +191,14 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
             fields["teacher"] = api.open_teacher(teacher, forward, args, kwargs)
         if model is not None and forward is not None:
             out = scoring.score_with_model(model, forward, batch, self.causal, fields)
-            self._last_pass, self._own_ignore_index = forward.info, forward.own_ignore_index
+            self.chunked_step.head, self._own_ignore_index = forward.info, forward.own_ignore_index
             return out
         head, hidden = scoring.own_head(self, self._head[0]), self.hidden_states(batch)
         session, loss = scoring.score_hidden_states(
             type(self).__name__, head, hidden, batch, self.causal, Task(**fields)
         )
-        self._last_pass = HeadInfo(self._head[0] if isinstance(self._head[0], str) else "lm_head")
-        return result_of(session, Request(), self._last_pass, None, loss)
+        self.chunked_step.head = HeadInfo(self._head[0] if isinstance(self._head[0], str) else "lm_head")
+        return result_of(session, Request(), self.chunked_step.head, None, loss)
 
 
 def _has_submodule(model: nn.Module, path: str) -> bool:

@@ -22,7 +22,7 @@ from lit_chunkce.metrics.likelihood import (
 from lit_chunkce.metrics.per_type import PerType
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.global_mean import mean_over_ranks
-from lit_chunkce.training.step_tracker import step_weight
+from lit_chunkce.training.record import step_record
 
 
 class ModuleLogger(MetricsLogger):
@@ -33,9 +33,10 @@ class ModuleLogger(MetricsLogger):
         self._objective: Tensor | None = None  # (Σ loss · weight, Σ weight) over the optimizer step
 
     def _metrics_for(self, stage: str, module: Any, offered: set[str]) -> list[tuple[str, TokenMetric]]:
-        data = module.trainer.datamodule
-        types = module._types or getattr(data, "types", None)
-        token_bytes = getattr(data, "token_bytes", None) if module._token_bytes is None else module._token_bytes
+        data, logged = module.trainer.datamodule, step_record(module).logged
+        assert logged is not None
+        types = logged.types or getattr(data, "types", None)
+        token_bytes = getattr(data, "token_bytes", None) if logged.token_bytes is None else logged.token_bytes
         defaults: list[TokenMetric] = [MeanLoss(), Perplexity(), TokenAccuracy()]
         if token_bytes is not None or "num_bytes" in offered:
             defaults.append(BitsPerByte(token_bytes))
@@ -44,19 +45,18 @@ class ModuleLogger(MetricsLogger):
             defaults.append(Divergence())
 
         whole = {metric.log_name: metric for metric in defaults}
-        whole |= {name: metric for name, metric in module._metrics if not isinstance(metric, PerType)}
+        whole |= {name: metric for name, metric in logged.metrics if not isinstance(metric, PerType)}
         split: dict[str, TokenMetric] = {}
-        if types and ("type_ids" in offered or module._types):
+        if types and ("type_ids" in offered or logged.types):
             split = {name: PerType(metric, types) for name, metric in whole.items()}
-        split |= {name: metric for name, metric in module._metrics if isinstance(metric, PerType)}
+        split |= {name: metric for name, metric in logged.metrics if isinstance(metric, PerType)}
         if stage == "train":
             del whole["loss"]  # train/loss is the objective, with its smoothing and auxiliary losses
         return [*whole.items(), *split.items()]
 
     def _find_stats(self, stage: str, module: Any, outputs: Any, batch: Any) -> list[tuple[TokenStats, Any]]:
-        if not hasattr(module, "_token_bytes"):
-            return []
-        return [(scored.stats, scored.batch) for scored in module._scored or ()]
+        record = step_record(module)
+        return [] if record.logged is None else [(call.stats, call.batch) for call in record.calls]
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
@@ -64,11 +64,12 @@ class ModuleLogger(MetricsLogger):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if not hasattr(pl_module, "_token_bytes"):
+        record = step_record(pl_module)
+        if record.logged is None:
             return
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor) and loss.numel() == 1:
-            weight = step_weight(pl_module).float()
+            weight = record.weight(pl_module.device).float()
             undivided = loss.detach().float().reshape(()) * trainer.accumulate_grad_batches
             terms = torch.stack([undivided * weight, weight])
             self._objective = terms if self._objective is None else self._objective + terms

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lit_chunkce.ops.options import check_choice, check_integer, check_number
+from lit_chunkce._validation import check_choice, check_integer, check_number
 
 
 def decay_groups(module: nn.Module) -> list[dict[str, Any]]:

@@ -2,37 +2,20 @@
 
 import functools
 from collections.abc import MutableMapping
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_chunkce.heads.find import unwrap
-from lit_chunkce.ops.draws import set_sampling_step
-from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.training.global_mean import GlobalMean
-
-
-@dataclass
-class Scored:
-    """One call of ``chunked_loss``."""
-
-    batch: Any
-    stats: TokenStats
-    total_weight: Tensor | None  # None unless the loss is a mean
-
-
-def step_weight(module: Any) -> Tensor:
-    """The tokens behind this step's loss. A step that took no mean through ``chunked_loss`` weighs 1."""
-    weights = [scored.total_weight for scored in module._scored or () if scored.total_weight is not None]
-    return torch.stack(weights).sum() if weights else torch.ones((), device=module.device)
+from lit_chunkce.training.record import step_record
 
 
 class StepTracker(Callback):
-    """Collects each step's ``chunked_loss`` calls in ``module._scored``, and applies the global mean."""
+    """Collects each step's ``chunked_loss`` calls in the module's ``StepRecord``, and applies the global mean."""
 
     def __init__(self) -> None:
         self.global_mean: GlobalMean | None = None
@@ -43,10 +26,10 @@ class StepTracker(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.global_mean = None
-        if getattr(pl_module, "_takes_global_mean", False):
+        if getattr(pl_module, "takes_global_mean", False):
             GlobalMean.check(trainer, pl_module)
             self.global_mean = GlobalMean()
-        if hasattr(pl_module, "_scored"):
+        if hasattr(pl_module, "chunked_step"):
             _leave_eval_mode(pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -54,15 +37,16 @@ class StepTracker(Callback):
         self._start_step(trainer, pl_module)
 
     def _start_step(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
-        if hasattr(pl_module, "_scored"):
-            pl_module._scored = []
+        record = step_record(pl_module)
+        record.is_open, record.calls = True, []
 
     on_validation_batch_start = on_test_batch_start = _start_step
 
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
         if self.global_mean is not None:
-            positions = max(1, sum(scored.stats.mask.numel() for scored in pl_module._scored))
-            self.global_mean.weigh(loss, step_weight(pl_module), positions, trainer)
+            record = step_record(pl_module)
+            positions = max(1, sum(call.stats.mask.numel() for call in record.calls))
+            self.global_mean.weigh(loss, record.weight(pl_module.device), positions, trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self.global_mean is not None:
@@ -70,8 +54,8 @@ class StepTracker(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         set_sampling_step()
-        if hasattr(pl_module, "_scored"):
-            pl_module._scored = None
+        record = step_record(pl_module)
+        record.is_open, record.calls = False, []
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")

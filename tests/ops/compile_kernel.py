@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from lit_chunkce.ops.triton_backend import BLOCK, WARPS
-from lit_chunkce.ops.triton_kernel import row_kernel
+from lit_chunkce.ops.backends.triton_backend import BLOCK, WARPS
+from lit_chunkce.ops.backends.triton_kernel import row_kernel
 
 TARGETS = {f"sm_{arch}": GPUTarget("cuda", arch, 32) for arch in (80, 90, 100)} | {
     "gfx942": GPUTarget("hip", "gfx942", 64)

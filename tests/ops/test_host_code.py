@@ -9,10 +9,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_chunkce import linear_cross_entropy
-from lit_chunkce.ops import call, engine
+from lit_chunkce.ops import score as call
+from lit_chunkce.ops.engine import run as engine
 from tests import reference as ref
 
-triton_backend = pytest.importorskip("lit_chunkce.ops.triton_backend")
+triton_backend = pytest.importorskip("lit_chunkce.ops.backends.triton_backend")
 aten = torch.ops.aten
 
 

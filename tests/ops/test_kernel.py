@@ -9,10 +9,10 @@ import torch
 from torch.testing import assert_close
 
 from lit_chunkce import linear_cross_entropy
-from lit_chunkce.ops import backend as backends
+from lit_chunkce.ops.backends import choose as backends
 from tests import reference as ref
 
-triton_backend = pytest.importorskip("lit_chunkce.ops.triton_backend")
+triton_backend = pytest.importorskip("lit_chunkce.ops.backends.triton_backend")
 needs_interpreter = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="runs the kernel on the CPU")
 
 
@@ -30,7 +30,7 @@ def test_it_compiles_without_spills_and_with_16_byte_loads(target):
 @needs_interpreter
 def test_rows_beyond_32_bit_offsets(monkeypatch):
     """Only the touched pages of the 8 GiB buffer ever exist."""
-    from lit_chunkce.ops.scratch import Scratch
+    from lit_chunkce.ops.engine.scratch import Scratch
 
     hidden, weight, labels = ref.problem(3, 4, 100, torch.float32, ignored=0)
     linear_cross_entropy(hidden, weight, labels, backend="triton")  # the first-use check needs real buffers

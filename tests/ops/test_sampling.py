@@ -5,8 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from lit_chunkce import linear_cross_entropy, set_sampling_step
-from lit_chunkce.ops import call, engine
-from lit_chunkce.ops.device import DEVICES
+from lit_chunkce.ops import score as call
+from lit_chunkce.ops.engine import run as engine
+from lit_chunkce.ops.engine.device import DEVICES
 from tests import reference as ref
 
 

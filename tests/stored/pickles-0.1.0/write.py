@@ -1,4 +1,4 @@
-"""Wrote objects.pt, with the code of release 0.1.0. Never run it with later code: the file stands for users' pickles."""
+"""Wrote objects.pt with release 0.1.0. Never run it with later code: the file stands for users' pickles."""
 
 import sys
 

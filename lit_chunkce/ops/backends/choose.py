@@ -6,9 +6,9 @@ import warnings
 
 import torch
 
-from lit_chunkce.ops import engine
-from lit_chunkce.ops.device import device_kind
-from lit_chunkce.ops.problem import Inputs, Settings
+from lit_chunkce.ops.engine import run as engine
+from lit_chunkce.ops.engine.arguments import Inputs, Settings
+from lit_chunkce.ops.engine.device import device_kind
 
 
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:

@@ -1,74 +1,25 @@
 """From a caller's tensors and options to one call of the operator, and back to the caller's shapes."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_chunkce.ops import checks
-from lit_chunkce.ops.backend import choose_backend
-from lit_chunkce.ops.custom_op import run_pass
-from lit_chunkce.ops.divergence import DIVERGENCES
-from lit_chunkce.ops.options import LossOptions, budget_bytes, check_choice, check_integer, check_number, check_positive
-from lit_chunkce.ops.problem import Inputs, Settings, accumulate_dtype
+from lit_chunkce.ops.backends.choose import choose_backend
+from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype
+from lit_chunkce.ops.operator import run_pass
+from lit_chunkce.ops.options import LossOptions, budget_bytes
+from lit_chunkce.ops.request import Head, Request, Result, Targets
 from lit_chunkce.ops.sharding import VocabShard, is_dtensor, split_vocabulary, whole
 from lit_chunkce.ops.stats import TokenStats
 
 
-class Head(NamedTuple):
-    """Hidden states and the linear map to their logits. Without a weight, ``hidden`` holds the logits."""
-
-    hidden: Tensor
-    weight: Tensor | None = None
-    bias: Tensor | None = None
-
-
-@dataclass
-class Teacher:
-    head: Head
-    divergence: str = "forward_kl"
-    temperature: float = 1.0
-    jsd_weight: float = 0.5
-    hard_label_weight: float = 0.0
-    logit_scale: float = 1.0
-    softcap: float | None = None
-    vocab_size: int | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("divergence", self.divergence, DIVERGENCES)
-        check_positive("temperature", self.temperature)
-        check_number("jsd_weight", self.jsd_weight)
-        if not 0 < self.jsd_weight < 1:
-            raise ValueError(f"jsd_weight must be strictly between 0 and 1, got {self.jsd_weight}.")
-        check_number("hard_label_weight", self.hard_label_weight, low=0, high=1)
-        check_number("teacher_logit_scale", self.logit_scale)
-        if self.softcap is not None:
-            check_positive("teacher_softcap", self.softcap)
-        if self.vocab_size is not None:
-            check_integer("teacher_vocab_size", self.vocab_size, low=1)
-
-
-class Result(NamedTuple):
-    loss: Tensor
-    entropy: Tensor | None  # differentiable, on request
-    stats: TokenStats | None
-    total_weight: Tensor
-
-
-def score(
-    head: Head,
-    labels: Tensor,
-    options: LossOptions,
-    *,
-    token_weights: Tensor | None = None,
-    banned: Tensor | None = None,
-    teacher: Teacher | None = None,
-    stats: bool = False,
-    entropy: bool = False,
-    vocab_group: Any = None,
-) -> Result:
+def score(head: Head, targets: Targets, request: Request, teacher: Head | None = None) -> Result:
     """Check the arguments and run the pass. Every public function and every chunked head ends here."""
+    options, labels, token_weights = _effective_options(head, request), targets.labels, targets.token_weights
+    banned, stats, entropy, vocab_group = request.banned, request.stats, request.entropy, request.vocab_group
     class_weights = options.class_weights
     if isinstance(class_weights, (list, tuple)):
         class_weights = torch.tensor(class_weights, dtype=accumulate_dtype(head.hidden.dtype))
@@ -92,7 +43,7 @@ def score(
     if teacher is not None:
         taught = _teacher_tensors(teacher, head, labels, vocab_group, options, shard, vocab_size)
     constants = (_detached(token_weights), _detached(class_weights), banned)
-    inputs = Inputs(*head, labels.long(), *constants, *taught)
+    inputs = Inputs(head.hidden, head.weight, head.bias, labels.long(), *constants, *taught)
 
     grad = torch.is_grad_enabled()
     backend, device_kind = choose_backend(options.backend, head.hidden.device, dtype)
@@ -122,10 +73,10 @@ def score(
         rank=stats and "rank" in options.extra_stats,
         entropy=entropy or (stats and "entropy" in options.extra_stats),
         entropy_grad=entropy,
-        divergence=teacher.divergence if teacher else "",
-        temperature=float(teacher.temperature) if teacher else 1.0,
-        jsd_weight=float(teacher.jsd_weight) if teacher else 0.0,
-        hard_label_weight=float(teacher.hard_label_weight) if teacher else 0.0,
+        divergence=request.divergence if teacher else "",
+        temperature=float(request.temperature) if teacher else 1.0,
+        jsd_weight=float(request.jsd_weight) if teacher else 0.0,
+        hard_label_weight=float(request.hard_label_weight) if teacher else 0.0,
         teacher_logit_scale=float(teacher.logit_scale) if teacher else 1.0,
         teacher_softcap=float(teacher.softcap or 0) if teacher else 0.0,
     )
@@ -139,7 +90,24 @@ def score(
             divergence=out.divergence.view(shape) if teacher else None,
         )  # fmt: skip
     loss = out.loss.view(shape) if options.reduction == "none" else out.loss
-    return Result(loss, out.entropy.view(shape) if entropy else None, token_stats, out.total_weight)
+    value = 0 - loss if request.mode == "logprobs" else loss  # 0 - x gives no negative zeros
+    return Result(value, out.total_weight, token_stats, out.entropy.view(shape) if entropy else None)
+
+
+def _effective_options(head: Head, request: Request) -> LossOptions:
+    """The options with the head's own transform. For "logprobs", those whose loss is minus the log-probability."""
+    options = request.options
+    scale, softcap = head.logit_scale * options.logit_scale, head.softcap or options.softcap
+    vocab_size = min(head.vocab_size, options.vocab_size or head.vocab_size) if head.vocab_size else options.vocab_size
+    if request.mode == "logprobs":
+        return replace(
+            options, reduction="none", class_weights=None, label_smoothing=0.0, z_loss=0.0, gradient_tolerance=0.0,
+            logit_scale=scale / request.temperature, softcap=softcap and softcap / request.temperature,
+            vocab_size=vocab_size,
+        )  # fmt: skip
+    if (scale, softcap, vocab_size) == (options.logit_scale, options.softcap, options.vocab_size):
+        return options
+    return replace(options, logit_scale=scale, softcap=softcap, vocab_size=vocab_size)
 
 
 def _detached(tensor: Tensor | None) -> Tensor | None:
@@ -149,7 +117,7 @@ def _detached(tensor: Tensor | None) -> Tensor | None:
 def _localise(
     prefix: str, head: Head, labels: Tensor, vocab_group: Any, options: LossOptions
 ) -> tuple[Head, VocabShard, torch.dtype]:
-    hidden, weight, bias = head
+    hidden, weight, bias = head[:3]
     checks.check_head(prefix, hidden, weight, bias, labels)
     dtype = checks.compute_dtype(prefix, hidden, weight, bias)
     if weight is None:
@@ -168,13 +136,13 @@ def _localise(
 
 
 def _teacher_tensors(
-    teacher: Teacher, student: Head, labels: Tensor, group: Any, options: LossOptions, shard: VocabShard, words: int
+    teacher: Head, student: Head, labels: Tensor, group: Any, options: LossOptions, shard: VocabShard, words: int
 ) -> tuple[Tensor | None, ...]:
-    hidden, weight, bias = teacher.head
+    hidden, weight, bias = teacher[:3]
     checks.check_tensors(
         student.hidden, hidden=student.hidden, teacher_hidden=hidden, teacher_weight=weight, teacher_bias=bias
     )
-    head, own, _ = _localise("teacher_", teacher.head, labels, group, options)
+    head, own, _ = _localise("teacher_", teacher, labels, group, options)
     own_words = checks.effective_vocabulary("teacher_vocab_size", teacher.vocab_size or options.vocab_size, own.total)
     if own_words != words:
         raise ValueError(
@@ -189,4 +157,4 @@ def _teacher_tensors(
         raise ValueError(
             "teacher_weight must be whole, or be split between the same ranks at the same words as weight."
         )
-    return tuple(_detached(tensor) for tensor in head)
+    return tuple(_detached(tensor) for tensor in head[:3])

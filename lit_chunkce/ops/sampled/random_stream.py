@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lit_chunkce.ops.options import check_integer
+from lit_chunkce._validation import check_integer
 
 
 @dataclass

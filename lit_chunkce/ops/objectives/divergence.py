@@ -4,12 +4,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_chunkce.ops.cross_entropy import CrossEntropy
-from lit_chunkce.ops.objective import LOG_ZERO, Objective, Transform, global_maximum, raise_maximum, word_vector
-from lit_chunkce.ops.problem import Inputs
+from lit_chunkce.ops.engine.arguments import Inputs
+from lit_chunkce.ops.objectives.base import LOG_ZERO, Objective, Transform, global_maximum, raise_maximum, word_vector
+from lit_chunkce.ops.objectives.cross_entropy import CrossEntropy
 from lit_chunkce.ops.sharding import all_reduce
 
-DIVERGENCES = ("forward_kl", "reverse_kl", "jsd", "cross_entropy")
 SUMS = 7
 
 

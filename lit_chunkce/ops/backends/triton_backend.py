@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.cross_entropy import CrossEntropy
-from lit_chunkce.ops.operands import length
-from lit_chunkce.ops.plan import ALIGNMENT
-from lit_chunkce.ops.problem import Inputs, Settings, round_up
-from lit_chunkce.ops.scratch import Scratch
-from lit_chunkce.ops.tokens import Tokens
-from lit_chunkce.ops.triton_kernel import row_kernel
+from lit_chunkce.ops.backends.triton_kernel import row_kernel
+from lit_chunkce.ops.engine.arguments import Inputs, Settings, round_up
+from lit_chunkce.ops.engine.operands import length
+from lit_chunkce.ops.engine.plan import ALIGNMENT
+from lit_chunkce.ops.engine.scratch import Scratch
+from lit_chunkce.ops.engine.tokens import Tokens
+from lit_chunkce.ops.objectives.cross_entropy import CrossEntropy
 
 BLOCK = 4096
 WARPS = 8

@@ -7,8 +7,8 @@ so its small gradients add up in dW, and the rows of W differ in length.
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.operands import LinearHead, length
-from lit_chunkce.ops.plan import SKETCH_WIDTH
+from lit_chunkce.ops.engine.operands import LinearHead, length
+from lit_chunkce.ops.engine.plan import SKETCH_WIDTH
 
 _MEAN_STRIDE = 16  # any centre gives the same expectation, so some of the weight's rows are enough
 

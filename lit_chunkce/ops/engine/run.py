@@ -5,16 +5,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops import cross_entropy, divergence, schedules
-from lit_chunkce.ops.gradients import Gradients, HeadGradients, LogitGradients
-from lit_chunkce.ops.objective import Objective
-from lit_chunkce.ops.operands import GivenLogits, LinearHead, Operand
-from lit_chunkce.ops.plan import Plan, make_plan
-from lit_chunkce.ops.problem import Inputs, Outputs, Settings, accumulate_dtype, round_up, spans
-from lit_chunkce.ops.sampling import SampledGradients
-from lit_chunkce.ops.scratch import Scratch
-from lit_chunkce.ops.tokens import Tokens, select_tokens
-from lit_chunkce.ops.torch_backend import TorchCrossEntropy
+from lit_chunkce.ops.backends.torch_backend import TorchCrossEntropy
+from lit_chunkce.ops.engine import schedules
+from lit_chunkce.ops.engine.arguments import Inputs, Outputs, Settings, accumulate_dtype, round_up, spans
+from lit_chunkce.ops.engine.gradients import Gradients, HeadGradients, LogitGradients
+from lit_chunkce.ops.engine.operands import GivenLogits, LinearHead, Operand
+from lit_chunkce.ops.engine.plan import Plan, make_plan
+from lit_chunkce.ops.engine.scratch import Scratch
+from lit_chunkce.ops.engine.tokens import Tokens, select_tokens
+from lit_chunkce.ops.objectives import cross_entropy, divergence
+from lit_chunkce.ops.objectives.base import Objective
+from lit_chunkce.ops.sampled.gradients import SampledGradients
 
 # float16 logit gradients are scaled so that their bound is this: small probabilities stay normal numbers,
 # and there is room above for a bound that was too low.
@@ -135,7 +136,7 @@ class _Pass:
 def _backend(name: str) -> type[cross_entropy.CrossEntropy]:
     if name == "torch":
         return TorchCrossEntropy
-    from lit_chunkce.ops.triton_backend import TritonCrossEntropy
+    from lit_chunkce.ops.backends.triton_backend import TritonCrossEntropy
 
     return TritonCrossEntropy
 

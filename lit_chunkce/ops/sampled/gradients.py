@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.columns import ColumnSampler
-from lit_chunkce.ops.draws import fresh_generator
-from lit_chunkce.ops.gradients import HeadGradients
-from lit_chunkce.ops.operands import LinearHead, length
-from lit_chunkce.ops.problem import Inputs, Settings, spans
-from lit_chunkce.ops.schedules import Grid
-from lit_chunkce.ops.sketch import Sketch, shares
+from lit_chunkce.ops.engine.arguments import Inputs, Settings, spans
+from lit_chunkce.ops.engine.gradients import HeadGradients
+from lit_chunkce.ops.engine.operands import LinearHead, length
+from lit_chunkce.ops.engine.schedules import Grid
+from lit_chunkce.ops.sampled.columns import ColumnSampler
+from lit_chunkce.ops.sampled.random_stream import fresh_generator
+from lit_chunkce.ops.sampled.sketch import Sketch, shares
 
 
 class SampledGradients(HeadGradients):

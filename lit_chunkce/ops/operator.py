@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops import engine
-from lit_chunkce.ops.problem import Inputs, Outputs, Settings
+from lit_chunkce.ops.engine import run as engine
+from lit_chunkce.ops.engine.arguments import Inputs, Outputs, Settings
 
 _SCHEMA_TYPES = {torch.dtype: "ScalarType", str: "str", int: "SymInt", bool: "bool", float: "float"}
 _ARGUMENTS = ", ".join(

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.cross_entropy import CrossEntropy
-from lit_chunkce.ops.objective import LOG_ZERO, raise_maximum
-from lit_chunkce.ops.plan import ALIGNMENT, keeps_exponentials
-from lit_chunkce.ops.problem import Inputs, Settings
-from lit_chunkce.ops.scratch import Scratch
-from lit_chunkce.ops.tokens import Tokens
+from lit_chunkce.ops.engine.arguments import Inputs, Settings
+from lit_chunkce.ops.engine.plan import ALIGNMENT, keeps_exponentials
+from lit_chunkce.ops.engine.scratch import Scratch
+from lit_chunkce.ops.engine.tokens import Tokens
+from lit_chunkce.ops.objectives.base import LOG_ZERO, raise_maximum
+from lit_chunkce.ops.objectives.cross_entropy import CrossEntropy
 
 
 class TorchCrossEntropy(CrossEntropy):

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.plan import ALIGNMENT
-from lit_chunkce.ops.problem import round_up
+from lit_chunkce.ops.engine.arguments import round_up
+from lit_chunkce.ops.engine.plan import ALIGNMENT
 
 _WORTHWHILE_SHARE = 0.7  # above this share of the columns, gathering them costs more than it saves
 _HEADROOM = 1.25  # a GPU fixes the number of columns at the first chunk, and later ones may need more

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.plan import ALIGNMENT, Plan
-from lit_chunkce.ops.problem import round_up
+from lit_chunkce.ops.engine.arguments import round_up
+from lit_chunkce.ops.engine.plan import ALIGNMENT, Plan
 
 
 class Scratch:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_chunkce.ops.problem import Inputs, Settings, accumulate_dtype
+from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype
 from lit_chunkce.ops.sharding import all_reduce
 
 

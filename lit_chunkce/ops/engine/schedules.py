@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from lit_chunkce.ops.gradients import Gradients, HeadGradients
-from lit_chunkce.ops.objective import Objective
-from lit_chunkce.ops.operands import LinearHead, Operand
-from lit_chunkce.ops.torch_backend import TorchCrossEntropy
+from lit_chunkce.ops.backends.torch_backend import TorchCrossEntropy
+from lit_chunkce.ops.engine.gradients import Gradients, HeadGradients
+from lit_chunkce.ops.engine.operands import LinearHead, Operand
+from lit_chunkce.ops.objectives.base import Objective
 
 
 @dataclass

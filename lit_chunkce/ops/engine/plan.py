@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.device import DEVICES, Device
-from lit_chunkce.ops.problem import Inputs, Settings, accumulate_dtype, round_up
+from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype, round_up
+from lit_chunkce.ops.engine.device import DEVICES, Device
 
 ALIGNMENT = 64  # tiles start at multiples of this many words, which keeps matmuls and loads on their fast path
 MAX_ELEMENTS = 2**31 - 1

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.operands import LinearHead, length
-from lit_chunkce.ops.problem import Inputs, Settings, accumulate_dtype
-from lit_chunkce.ops.scratch import Scratch
+from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype
+from lit_chunkce.ops.engine.operands import LinearHead, length
+from lit_chunkce.ops.engine.scratch import Scratch
+from lit_chunkce.ops.engine.tokens import Tokens
 from lit_chunkce.ops.sharding import all_reduce
-from lit_chunkce.ops.tokens import Tokens
 
 
 class Gradients:

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.plan import ALIGNMENT, needs_staging
-from lit_chunkce.ops.scratch import Scratch
-from lit_chunkce.ops.tokens import Tokens
+from lit_chunkce.ops.engine.plan import ALIGNMENT, needs_staging
+from lit_chunkce.ops.engine.scratch import Scratch
+from lit_chunkce.ops.engine.tokens import Tokens
 
 
 def length(span: slice) -> int:

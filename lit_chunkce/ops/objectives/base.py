@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_chunkce.ops.plan import ALIGNMENT
-from lit_chunkce.ops.problem import Settings, accumulate_dtype, round_up
+from lit_chunkce.ops.engine.arguments import Settings, accumulate_dtype, round_up
+from lit_chunkce.ops.engine.plan import ALIGNMENT
 from lit_chunkce.ops.sharding import all_reduce
 
 # exp() of this is 0 in every dtype. Raising -inf to it keeps 0 · log p at 0.

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_chunkce.ops.objective import Objective, Transform, global_maximum, raise_maximum, word_vector
-from lit_chunkce.ops.problem import Inputs, Settings
-from lit_chunkce.ops.scratch import Scratch
+from lit_chunkce.ops.engine.arguments import Inputs, Settings
+from lit_chunkce.ops.engine.scratch import Scratch
+from lit_chunkce.ops.engine.tokens import Tokens
+from lit_chunkce.ops.objectives.base import Objective, Transform, global_maximum, raise_maximum, word_vector
 from lit_chunkce.ops.sharding import all_reduce
-from lit_chunkce.ops.tokens import Tokens
 
 SUMS = 5
 

@@ -1,0 +1,1 @@
+"""The code that reads and overwrites a tile of logits, in torch operations or in Triton."""

@@ -1,0 +1,1 @@
+"""One pass over the head: its plan, its tokens and operands, and the chunk loops."""

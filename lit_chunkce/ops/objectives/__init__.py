@@ -1,0 +1,1 @@
+"""The losses, each as a few sums over the vocabulary per token."""

@@ -1,0 +1,1 @@
+"""The experimental sampled gradient of ``gradient_tolerance``."""
