@@ -1,21 +1,19 @@
-"""The command line: ``lightning fit``, ``validate``, ``test`` and ``predict``, on LightningCLI."""
+"""The command line: the Trainer's subcommands on LightningCLI, and those in ``commands``."""
 
+import importlib
 import logging
-import os
 import signal
 import sys
 import warnings
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_chunkce.callbacks.checkpoint import RecentCheckpoint
-from lit_chunkce.formats import CONFIG_VERSION, check_version
-from lit_chunkce.module import ChunkedLMModule
+from lit_chunkce.commands import COMMANDS
+from lit_chunkce.commands.config import ConfigCLI, named_configs
 
 _HELP = ("-h", "--help")
 _NOISE = (
@@ -25,31 +23,23 @@ _NOISE = (
 )
 
 
-class _CLI(LightningCLI):
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of this config.")
+class _Parser(LightningArgumentParser):
+    def add_subcommands(self, *args: Any, **kwargs: Any) -> Any:
+        self.subcommands = super().add_subcommands(*args, **kwargs)  # LightningCLI does not keep it
+        return self.subcommands
+
+
+class _CLI(ConfigCLI):
+    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        super().setup_parser(*args, **kwargs)
+        assert isinstance(self.parser, _Parser)
+        for name, description in COMMANDS.items():  # only to list them: main() hands them their arguments
+            self.parser.subcommands.add_subcommand(name, LightningArgumentParser(), help=description)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        # DDP starts the command again from sys.argv, so that stays as it was typed.
-        try:
-            arguments = _with_config_paths(sys.argv[1:])
-        except FileNotFoundError as error:
-            parser.error(str(error))
-        self.config = parser.parse_args(arguments)
-        try:
-            check_version("config_version", self.config[self.config.subcommand].config_version, CONFIG_VERSION)
-        except ValueError as error:
-            parser.error(str(error))
-
-    def instantiate_classes(self) -> None:
-        try:
-            super().instantiate_classes()
-        except ValueError as error:
-            # jsonargparse wraps a constructor's error in a page about the argument's type.
-            cause: BaseException = error
-            while str(cause).startswith("Does not validate against") and cause.__cause__ is not None:
-                cause = cause.__cause__
-            raise cause from cause.__cause__
+        super().parse_arguments(parser, args)
+        if self.config.subcommand in COMMANDS:
+            parser.error(f"Type {self.config.subcommand} first, and its options after it.")
 
     def before_fit(self) -> None:
         if (saver := self.trainer.checkpoint_callback) is not None:
@@ -73,51 +63,24 @@ def main() -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(lambda line: "Tip:" not in str(line.msg))
-    sys.path.append(os.getcwd())  # so that class_path can name the user's own modules
+    arguments = sys.argv[1:]
+    if arguments and arguments[0] in COMMANDS:
+        importlib.import_module(f"lit_chunkce.commands.{arguments[0]}").main(arguments[1:])
+        return
     _CLI(
-        ChunkedLMModule,
-        LightningDataModule,
-        subclass_mode_model=True,
-        subclass_mode_data=True,
-        seed_everything_default=0,
+        arguments,
+        parser_class=_Parser,
         save_config_kwargs={"overwrite": True},
-        parser_kwargs={"description": f"Train without logits. Configs by name: {', '.join(_named_configs())}."},
+        parser_kwargs={"description": f"Train without logits. Configs by name: {', '.join(named_configs())}."},
     )
 
 
 def lightning_main() -> Any:
     """``lightning``. The lightning-sdk package owns that name too, and gets every subcommand that is not ours."""
     first = sys.argv[1] if len(sys.argv) > 1 else _HELP[0]
-    ours = first in (*LightningCLI.subcommands(), *_HELP) or first.startswith(("-c", "--config", "--print_config"))
-    if not ours:
+    ours = (*LightningCLI.subcommands(), *COMMANDS, *_HELP)
+    if first not in ours and not first.startswith(("-c", "--config", "--print_config")):
         for distribution in metadata.distributions(name="lightning-sdk"):
             for entry in distribution.entry_points.select(group="console_scripts", name="lightning"):
                 return entry.load()()
     return main()
-
-
-def _named_configs() -> dict[str, Path]:
-    package = Path(__file__).parent
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _with_config_paths(arguments: list[str]) -> list[str]:
-    """Replace the name of a shipped config with its path, unless a file has that name."""
-    configs = _named_configs()
-
-    def resolve(value: str) -> str:
-        name = value.removeprefix("configs/").removesuffix(".yaml")
-        if name in configs and not Path(value).is_file():
-            return str(configs[name])
-        if name.isidentifier() and not Path(value).exists():
-            raise FileNotFoundError(f"The config {value!r} is no file, and none of {', '.join(configs)}.")
-        return value
-
-    resolved = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        if argument.startswith("--config="):
-            resolved.append("--config=" + resolve(argument.removeprefix("--config=")))
-        else:
-            resolved.append(resolve(argument) if previous in ("-c", "--config") else argument)
-    return resolved

@@ -1,0 +1,155 @@
+"""The ``--config`` and the overrides that every subcommand shares.
+
+``ConfigCLI`` is LightningCLI with this package's defaults and its named configs. ``fit`` and its siblings run on it.
+``CommandConfig`` parses the same arguments for the other commands, and builds a part only when it is asked for.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import SUPPRESS, Namespace
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from lit_chunkce.formats import CONFIG_VERSION, check_version
+from lit_chunkce.module import ChunkedLMModule
+
+# A run's saved config.yaml also holds the arguments of the Trainer method that it ran.
+_METHOD_ARGUMENTS = {
+    "ckpt_path": str | None, "weights_only": bool | None, "verbose": bool | None, "return_predictions": bool | None,
+}  # fmt: skip
+
+
+class ConfigCLI(LightningCLI):
+    """LightningCLI for a ``ChunkedLMModule`` and any data module. ``options`` are LightningCLI's."""
+
+    def __init__(self, arguments: list[str], **options: Any) -> None:
+        self._arguments = arguments
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # so that class_path can name the user's own modules
+        super().__init__(
+            ChunkedLMModule, LightningDataModule, subclass_mode_model=True, subclass_mode_data=True,
+            seed_everything_default=0, **options,
+        )  # fmt: skip
+
+    @property
+    def settings(self) -> Namespace:
+        """What was parsed: ``settings.model``, ``settings.data``, ``settings.trainer``, and each flag by its name."""
+        subcommand = self.config.get("subcommand")
+        return self.config[subcommand] if subcommand else self.config  # type: ignore[no-any-return]
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of this config.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        # DDP starts the command again from sys.argv, so that stays as it was typed.
+        try:
+            arguments = _with_config_paths(self._arguments)
+        except FileNotFoundError as error:
+            parser.error(str(error))
+        self.config = parser.parse_args(arguments)
+        try:
+            check_version("config_version", self.settings.get("config_version", CONFIG_VERSION), CONFIG_VERSION)
+        except ValueError as error:
+            parser.error(str(error))
+
+    def instantiate_classes(self) -> None:
+        with _plain_errors():
+            super().instantiate_classes()
+
+
+class CommandConfig(ConfigCLI):
+    """Parses a command's arguments, and seeds the run as ``fit`` would. Nothing is built until you ask.
+
+    Args:
+        command: The subcommand's name, for the help.
+        description: What it does, for the help.
+        arguments: What was typed after the subcommand.
+        add_flags: Adds the command's own flags to the parser. They come back in ``settings``.
+    """
+
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        arguments: list[str],
+        add_flags: Callable[[LightningArgumentParser], object] | None = None,
+    ) -> None:
+        self._add_flags = add_flags
+        about = {"prog": f"lightning {command}", "description": description}
+        super().__init__(arguments, run=False, parser_kwargs=about, load_from_checkpoint_support=False)
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._add_flags is not None:  # first, so that they open the help
+            self._add_flags(parser)
+        super().add_default_arguments_to_parser(parser)
+        taken = parser.get_defaults(skip_validation=True)
+        for name, kind in _METHOD_ARGUMENTS.items():
+            if name not in taken:
+                parser.add_argument(f"--{name}", type=kind, help=SUPPRESS)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(self.trainer_class, "trainer")
+        parser.add_lightning_class_args(ChunkedLMModule, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+
+    def instantiate_classes(self) -> None:
+        """Left to the ``build_`` methods."""
+
+    def build_module(self) -> LightningModule:
+        """The config's module, with its model loaded."""
+        return self._build("model")  # type: ignore[no-any-return]
+
+    def build_data(self) -> LightningDataModule:
+        """The config's data module, not yet set up and with no Trainer."""
+        return self._build("data")  # type: ignore[no-any-return]
+
+    def _build(self, key: str) -> Any:
+        if self.settings.get(key) is None:
+            self.parser.error(f"This command needs `{key}`. Give it a --config that has one.")
+        with _plain_errors():
+            return self.parser.instantiate(Namespace({key: self.settings[key]}), instantiate_groups=False)[key]
+
+
+def named_configs() -> dict[str, Path]:
+    """The configs that ship with the package, by name."""
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _with_config_paths(arguments: list[str]) -> list[str]:
+    """Replace the name of a shipped config with its path, unless a file has that name."""
+    configs = named_configs()
+
+    def resolve(value: str) -> str:
+        name = value.removeprefix("configs/").removesuffix(".yaml")
+        if name in configs and not Path(value).is_file():
+            return str(configs[name])
+        if name.isidentifier() and not Path(value).exists():
+            raise FileNotFoundError(f"The config {value!r} is no file, and none of {', '.join(configs)}.")
+        return value
+
+    resolved = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("--config="):
+            resolved.append("--config=" + resolve(argument.removeprefix("--config=")))
+        else:
+            resolved.append(resolve(argument) if previous in ("-c", "--config") else argument)
+    return resolved
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """jsonargparse wraps a constructor's error in a page about the argument's type. This raises the error itself."""
+    try:
+        yield
+    except ValueError as error:
+        cause: BaseException = error
+        while str(cause).startswith("Does not validate against") and cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise cause from cause.__cause__
