@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ class LossOptions:
     Args:
         ignore_index: The label of tokens that do not count.
         reduction: "mean", "sum" or "none".
-        class_weights: One weight per word, as in F.cross_entropy.
+        class_weights: One weight per vocabulary entry, as in F.cross_entropy.
         label_smoothing: As in F.cross_entropy.
         z_loss: Adds z_loss * logsumexp(logits)^2 per token.
         logit_scale: Multiplies the logits, bias included.
@@ -32,7 +32,7 @@ class LossOptions:
         memory_budget: Most scratch memory, in bytes or as text such as "256MiB".
         backend: "auto", "torch" or "triton".
         static_shapes: Mask ignored tokens instead of dropping them, and never wait for the device.
-        extra_stats: Which of "rank" and "entropy" to add to the token statistics.
+        extra_stats: Which of "rank", "entropy" and "logsumexp" to add to the token statistics.
         gradient_tolerance: Experimental. Expected relative error of each gradient; 0 is exact.
     """
 
@@ -56,7 +56,7 @@ class LossOptions:
         check_choice("backend", self.backend, ("auto", "torch", "triton"))
         self.extra_stats = (self.extra_stats,) if isinstance(self.extra_stats, str) else tuple(self.extra_stats)
         for name in self.extra_stats:
-            check_choice("extra_stats", name, ("rank", "entropy"))
+            check_choice("extra_stats", name, ("rank", "entropy", "logsumexp"))
         check_integer("ignore_index", self.ignore_index)
         check_number("label_smoothing", self.label_smoothing, low=0, high=1)
         check_number("z_loss", self.z_loss, low=0)
@@ -74,6 +74,35 @@ class LossOptions:
                 f"gradient_tolerance={self.gradient_tolerance} must wait for the device once a call, which "
                 "static_shapes=True forbids. Use one of the two."
             )
+
+
+class HeadKeywords(TypedDict, total=False):
+    """The options that describe the head and its chunks, as keywords. ``LossOptions`` says what each means."""
+
+    ignore_index: int
+    logit_scale: float
+    softcap: float | None
+    vocab_size: int | None
+    chunk_size: int | None
+    memory_budget: int | str | None
+    backend: str
+    static_shapes: bool
+
+
+class ReductionKeywords(HeadKeywords, total=False):
+    """Those, and the options of any loss that is a sum over tokens."""
+
+    reduction: str
+    z_loss: float
+    extra_stats: Sequence[str]
+
+
+class LossKeywords(ReductionKeywords, total=False):
+    """Every field of ``LossOptions``, for ``**options: Unpack[LossKeywords]``."""
+
+    class_weights: list[float] | Tensor | None
+    label_smoothing: float
+    gradient_tolerance: float
 
 
 _OPTION_NAMES = tuple(LossOptions.__annotations__)

@@ -15,10 +15,11 @@ class TokenStats:
         labels: The labels that the loss saw.
         mask: True for the tokens that count.
         nll: Negative log-likelihood in nats, with no smoothing, weights or z-loss.
-        predictions: The most likely word. The lowest index wins a tie.
-        rank: How many words come before the label in that order, so 0 is a hit. On request.
+        predictions: The most likely vocabulary entry. The lowest index wins a tie.
+        rank: How many entries come before the label in that order, so 0 is a hit. On request.
         entropy: Entropy of the predicted distribution in nats. On request.
         divergence: The divergence from the teacher, from ``distillation_loss`` only.
+        logsumexp: The logarithm of the softmax's denominator, whose square is the z-loss. On request.
     """
 
     labels: Tensor
@@ -28,9 +29,17 @@ class TokenStats:
     rank: Tensor | None = None
     entropy: Tensor | None = None
     divergence: Tensor | None = None
+    logsumexp: Tensor | None = None
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "TokenStats":
-        """Apply ``function`` to every tensor, as in ``stats.map(lambda t: t.cpu())``."""
+        """Apply a function to every tensor, as in ``stats.map(lambda t: t.cpu())``.
+
+        Args:
+            function: Takes one field's tensor and returns the new one.
+
+        Returns:
+            New statistics, with the same fields present.
+        """
         return TokenStats(**{name: function(value) for name, value in present_fields(self).items()})
 
 
