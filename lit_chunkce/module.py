@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -18,14 +18,14 @@ from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
 from lit_chunkce.heads.find import head_paths
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
-from lit_chunkce.ops.options import LossOptions, check_option_names
+from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
 from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce.training.callbacks import MODULE_CALLBACKS
 from lit_chunkce.training.clipping import clip_across_meshes, clips_by_norm_itself
 from lit_chunkce.training.hyperparameters import save_plain_arguments
 from lit_chunkce.training.mixin import ChunkedLMMixin
 from lit_chunkce.training.module_logger import ModuleLogger
 from lit_chunkce.training.optimizer import Schedule, decay_groups
-from lit_chunkce.training.random_state import RandomState
 from lit_chunkce.training.record import LoggedMetrics, StepRecord
 
 
@@ -72,7 +72,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         min_lr_ratio: float = 0.1,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
-        **loss_options: Any,
+        **loss_options: Unpack[LossKeywords],
     ) -> None:
         super().__init__()
         save_plain_arguments(self, inspect.currentframe())
@@ -152,4 +152,4 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return replace(super()._new_record(), extra_stats=extra_stats, logged=logged)
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [*super()._callback_types(), ModuleLogger, RandomState]
+        return [*super()._callback_types(), ModuleLogger, *MODULE_CALLBACKS]

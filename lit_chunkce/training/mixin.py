@@ -18,9 +18,8 @@ from lit_chunkce.heads.task import Task
 from lit_chunkce.heads.ties import Ties, check_ties, find_ties
 from lit_chunkce.ops.options import LossOptions, check_option_names
 from lit_chunkce.training import scoring
+from lit_chunkce.training.callbacks import MIXIN_CALLBACKS
 from lit_chunkce.training.record import Scored, StepRecord
-from lit_chunkce.training.reopen_loader import ReopenLoader
-from lit_chunkce.training.step_tracker import StepTracker
 
 _Base = LightningModule if TYPE_CHECKING else object
 _DISTILLATION = ("divergence", "temperature", "jsd_weight", "hard_label_weight")
@@ -92,7 +91,12 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         # In training, a call under no_grad is a look at some other batch, not a part of the step's loss.
         if self.chunked_step.is_open and (torch.is_grad_enabled() or not self.trainer.training):
             self.chunked_step.calls.append(
-                Scored(batch, out.stats, out.total_weight if fields["options"].reduction == "mean" else None)
+                Scored(
+                    batch,
+                    out.stats,
+                    out.total_weight if fields["options"].reduction == "mean" else None,
+                    out.loss.detach(),
+                )
             )
         return out
 
@@ -153,7 +157,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
         return StepRecord(head=self.__dict__.pop("_last_pass", None))  # a pickle of release 0.1.0 has that name
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [StepTracker, ReopenLoader]
+        return list(MIXIN_CALLBACKS)
 
     def _language_model(self) -> nn.Module | None:
         """None where ``hidden_states`` stands in for it."""

@@ -18,6 +18,7 @@ class Scored:
     batch: Any
     stats: TokenStats
     total_weight: Tensor | None  # None unless the loss is a mean
+    loss: Tensor  # detached, with any auxiliary loss
 
 
 @dataclass
