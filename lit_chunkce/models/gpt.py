@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_chunkce._validation import check_integer
+from lit_chunkce.backbone.attention import attend_within_documents
 from lit_chunkce.heads.labels import document_starts
 
 
@@ -17,6 +18,11 @@ class GPT(nn.Module):
         layers: The number of blocks.
         heads: The number of attention heads.
         tie_embeddings: Share one weight between the embedding and the head.
+
+    Example:
+        >>> import torch
+        >>> GPT(vocab_size=100)(torch.zeros(2, 5, dtype=torch.long)).shape
+        torch.Size([2, 5, 100])
     """
 
     def __init__(
@@ -39,7 +45,16 @@ class GPT(nn.Module):
             self.lm_head.weight = self.embedding.weight
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """[batch, sequence] to [batch, sequence, vocabulary]. Attention stays inside each packed document."""
+        """The logits of the next token at each position.
+
+        Args:
+            input_ids: [batch, sequence].
+            position_ids: [batch, sequence]. Where they start again a new document starts, and attention stays
+                inside each document.
+
+        Returns:
+            [batch, sequence, vocabulary].
+        """
         length = input_ids.shape[1]
         rates = 10_000 ** -torch.linspace(0, 1, self.head_dim // 2, device=input_ids.device, dtype=torch.float32)
         angles = torch.arange(length, device=input_ids.device, dtype=torch.float32)[:, None] * rates
@@ -54,6 +69,8 @@ class GPT(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and a feed-forward layer, each behind a norm."""
+
     def __init__(self, dim: int, head_dim: int) -> None:
         super().__init__()
         self.head_dim = head_dim
@@ -62,21 +79,21 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(dim, 4 * dim, bias=False), nn.Linear(4 * dim, dim, bias=False)
 
     def forward(self, hidden: Tensor, angles: Tensor, documents: list[int]) -> Tensor:
-        normed = self.attention_norm(hidden)
+        hidden = hidden + self._attend(self.attention_norm(hidden), angles, documents)
+        return hidden + self.feed_forward(hidden)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(self.mlp_norm(hidden))))  # type: ignore[no-any-return]
+
+    def _attend(self, normed: Tensor, angles: Tensor, documents: list[int]) -> Tensor:
         # [batch, sequence, heads, head_dim]; under tensor parallelism, this rank's heads
         q, k, v = (layer(normed).unflatten(-1, (-1, self.head_dim)) for layer in (self.query, self.key, self.value))
-        # One call a document: a mask would be sequence × sequence, and rule out the fast kernels.
-        parts = [
-            x.flatten(0, 1).transpose(0, 1)[None].split(documents, 2) for x in (_turn(q, angles), _turn(k, angles), v)
-        ]
-        attended = torch.cat(
-            [F.scaled_dot_product_attention(q, k, v, is_causal=True) for q, k, v in zip(*parts, strict=True)], 2
-        )
-        hidden = hidden + self.out(attended[0].transpose(0, 1).reshape(*hidden.shape[:2], -1))
-        return hidden + self.down(F.gelu(self.up(self.mlp_norm(hidden))))  # type: ignore[no-any-return]
+        q, k, v = (x.flatten(0, 1) for x in (_rotate(q, angles), _rotate(k, angles), v))
+        attended = attend_within_documents(q, k, v, documents)
+        return self.out(attended.reshape(*normed.shape[:2], -1))  # type: ignore[no-any-return]
 
 
-def _turn(x: Tensor, angles: Tensor) -> Tensor:
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     """Rotary embedding. Only distances matter, so a packed document needs no positions of its own."""
     first, second = x.chunk(2, -1)
     cos, sin = angles.cos()[:, None], angles.sin()[:, None]

@@ -3,13 +3,17 @@
 from typing import Any
 
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.device_mesh import DeviceMesh
 
 from lit_chunkce.models.gpt import GPT
 from lit_chunkce.module import ChunkedLMModule
 
 
 class ParallelGPTModule(ChunkedLMModule):
-    """A ``ChunkedLMModule`` that shards a ``GPT`` over the mesh of ``ModelParallelStrategy``."""
+    """A ``ChunkedLMModule`` that shards a ``GPT`` over the mesh of ``ModelParallelStrategy``.
+
+    It takes the arguments of ``ChunkedLMModule``. Under any other strategy it leaves the model whole.
+    """
 
     _sharded = False
 
@@ -22,7 +26,16 @@ class ParallelGPTModule(ChunkedLMModule):
         self._sharded = True
 
 
-def shard_gpt(model: GPT, mesh: Any) -> GPT:
+def shard_gpt(model: GPT, mesh: DeviceMesh) -> GPT:
+    """Split heads, feed-forward layers and the vocabulary over "tensor_parallel", then shard over "data_parallel".
+
+    Args:
+        model: Changed in place.
+        mesh: A device mesh with those two dimensions.
+
+    Returns:
+        The same model.
+    """
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module

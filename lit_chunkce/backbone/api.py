@@ -1,0 +1,193 @@
+"""``chunk_backbone``: activation checkpointing by block, and the token-wise parts of each block in chunks."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from lit_chunkce._compat.modules import has_values
+from lit_chunkce._validation import check_integer
+from lit_chunkce.backbone.find_blocks import find_blocks, find_parts
+from lit_chunkce.backbone.methods import CheckpointedBlock, ChunkedPart, nothing_to_chunk, plain_copy, replacements
+from lit_chunkce.heads.errors import UnsupportedModelError
+from lit_chunkce.heads.find import base_model, is_under_fsdp, unwrap
+from lit_chunkce.ops.sharding import is_dtensor
+
+Model = TypeVar("Model", bound=nn.Module)
+_CACHE_HOOK = "_chunk_backbone_hook"
+
+
+@dataclass(frozen=True)
+class BackboneInfo:
+    """What ``chunk_backbone`` did, by dotted name.
+
+    Attributes:
+        checkpointed: The blocks that are run again in backward.
+        chunked: The parts that run in chunks, when a call has more tokens than one chunk.
+        whole: The parts that were tried and are left whole, each with the reason.
+    """
+
+    checkpointed: tuple[str, ...]
+    chunked: tuple[str, ...]
+    whole: dict[str, str]
+
+
+def chunk_backbone(
+    model: Model, *, chunk_size: int | None = None, checkpoint: bool = True, offload: bool = False
+) -> Model:
+    """Checkpoint each block of a model, and run its feed-forward layers and norms a chunk of tokens at a time.
+
+    Each part is tried on a few tokens first, and one that is not token-wise is left whole. Calls without gradients,
+    ``generate`` among them, run as before.
+
+    Args:
+        model: A transformers model, or any module that keeps its blocks in a ``ModuleList`` or a ``Sequential``.
+        chunk_size: Tokens in a chunk. By default a chunk's activations take about as much room as the hidden states.
+        checkpoint: Save only each block's input, and run the block again in backward.
+        offload: Keep those inputs in pinned host memory. On the CPU it changes nothing.
+
+    Returns:
+        The same model, with the same parameters and state_dict keys.
+
+    Raises:
+        UnsupportedModelError: The model has no blocks, or nothing in them is token-wise.
+
+    Example:
+        >>> from lit_chunkce import GPT
+        >>> model = chunk_backbone(GPT(vocab_size=100, layers=2))
+        >>> backbone_info(model).checkpointed
+        ('blocks.0', 'blocks.1')
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
+    _check_options(chunk_size, checkpoint, offload)
+    core = unwrap(model)
+    blocks = list(find_blocks(core))
+    if not blocks:
+        raise UnsupportedModelError(
+            f"chunk_backbone found nothing to chunk: {type(core).__name__} has no blocks in a ModuleList or Sequential."
+        )
+    unchunk_backbone(core)
+    parts: list[ChunkedPart] = []
+    for name, block in {id(block): (name, block) for name, block in reversed(blocks)}.values():  # some are shared
+        for part in find_parts(name, block):
+            ChunkedPart(*part, chunk_size, parts)
+        if checkpoint:
+            CheckpointedBlock(name, block, offload)
+    has_run = _try_parts_now(core, parts)
+    if not parts or (has_run and not any(part.verdict and part.verdict.reason is None for part in parts)):
+        unchunk_backbone(core)
+        raise nothing_to_chunk(parts)
+    if checkpoint:
+        in_blocks = {part for _, block in blocks for part in block.modules()}
+        for module in core.modules():
+            if module not in in_blocks and "use_cache" in inspect.signature(type(module).forward).parameters:
+                vars(module)[_CACHE_HOOK] = module.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
+    return model
+
+
+def unchunk_backbone(model: Model) -> Model:
+    """Undo ``chunk_backbone``.
+
+    Args:
+        model: Any module. One that is not chunked is left as it is.
+
+    Returns:
+        The same model.
+    """
+    for replacement in list(replacements(model)):
+        replacement.remove()
+    for module in model.modules():
+        if (handle := vars(module).pop(_CACHE_HOOK, None)) is not None:
+            handle.remove()
+    return model
+
+
+def backbone_info(model: nn.Module) -> BackboneInfo:
+    """Which blocks ``chunk_backbone`` checkpoints, which parts it chunks, and why it leaves the others whole.
+
+    Args:
+        model: A model after ``chunk_backbone``, or a module that holds one. If it could not run on token ids then
+            (it was sharded, or on the meta device), its parts are tried and listed in its first training step.
+
+    Returns:
+        A ``BackboneInfo``.
+    """
+    found = list(replacements(model))
+    if not found:
+        raise ValueError(f"The backbone of {type(unwrap(model)).__name__} is not chunked. Call chunk_backbone first.")
+    reasons = {part.name: part.verdict.reason for part in found if isinstance(part, ChunkedPart) and part.verdict}
+    return BackboneInfo(
+        tuple(block.name for block in found if isinstance(block, CheckpointedBlock)),
+        tuple(name for name, reason in reasons.items() if reason is None),
+        {name: reason for name, reason in reasons.items() if reason is not None},
+    )
+
+
+def backbone_options(value: bool | Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """The arguments that a ``chunk_backbone=`` keyword stands for, checked. None if it is off."""
+    if value is None or isinstance(value, bool):
+        return {} if value else None
+    known = ("chunk_size", "checkpoint", "offload")
+    if not isinstance(value, Mapping) or not set(value) <= set(known):
+        raise TypeError(f"chunk_backbone must be True, False, or a dict with keys among {known}, got {value!r}.")
+    _check_options(**value)
+    return dict(value)
+
+
+def _check_options(chunk_size: int | None = None, checkpoint: bool = True, offload: bool = False) -> None:
+    if chunk_size is not None:
+        check_integer("chunk_size", chunk_size, low=1)
+    for name, value in {"checkpoint": checkpoint, "offload": offload}.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}.")
+    if offload and not checkpoint:
+        raise ValueError("offload=True moves the checkpoints to the host, so it needs checkpoint=True.")
+
+
+def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
+    """Run a scratch copy on a few token ids, to see each part's arguments. False if the model cannot run so."""
+    parameters = list(model.parameters())
+    if is_under_fsdp(model) or any(is_dtensor(p) or not has_values(p) or hasattr(p, "ds_id") for p in parameters):
+        return False
+    twin = plain_copy(base_model(model)).eval()
+    vars(twin).pop("forward", None)  # chunk_head's, which points at the real model
+    twins = dict(zip(*(_every_module(root) for root in (base_model(model), twin)), strict=True))
+
+    def judging(part: ChunkedPart, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            part.judge(args, kwargs)
+            return method(*args, **kwargs)
+
+        return call
+
+    for part in parts:
+        if (owner := twins.get(part.module)) is not None:
+            vars(owner)[part.method] = judging(part, getattr(owner, part.method))
+    ids = torch.ones((1, 4), dtype=torch.long, device=parameters[0].device)
+    with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
+        twin(ids)
+        return True
+    return False
+
+
+def _every_module(model: nn.Module) -> list[nn.Module]:
+    return [module for _, module in model.named_modules(remove_duplicate=False)]
+
+
+def _train_without_cache(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """transformers fills a key-value cache by default, which would hold every block's keys and values."""
+    has_labels = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
+    if not torch.is_grad_enabled() or not (module.training or has_labels) or kwargs.get("use_cache") is not None:
+        return None
+    if "use_cache" in list(inspect.signature(type(module).forward).parameters)[: len(args) + 1]:  # given by position
+        return None
+    if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):  # the caller's own cache
+        return None
+    return args, {**kwargs, "use_cache": False}

@@ -1,0 +1,152 @@
+"""Run a token-wise function a chunk of tokens at a time, in forward and again in backward.
+
+1. ``_Keep`` saves the inputs, and nothing else is saved. It does so before any work, because a checkpoint around the
+   block stops its recomputation at the last saved tensor: the block's last part is then not run a third time.
+2. ``_Chunks.forward`` writes each chunk's result into one output.
+3. ``_Chunks.backward`` runs each chunk again from the same random state, and sums the parameters' gradients in
+   float32. Each parameter gets one gradient, so DDP and FSDP reduce it once.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+from lit_chunkce._compat.modules import has_values
+
+
+@dataclass
+class TokenWise:
+    """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``."""
+
+    name: str
+    function: Callable[..., Tensor]
+    owner: nn.Module
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for parameter in self.owner.parameters() if parameter.requires_grad]
+
+
+def token_shape(hidden: Tensor) -> torch.Size:
+    """The leading dimensions that count tokens: [batch, sequence], or the rows of a matrix."""
+    return hidden.shape[: min(hidden.ndim - 1, 2)]
+
+
+def as_one_row(hidden: Tensor) -> Tensor:
+    """[batch, sequence, ...] as [1, batch × sequence, ...]. A matrix stays as it is."""
+    return hidden if hidden.ndim == 2 else hidden.flatten(0, 1)[None]
+
+
+def in_chunks(part: TokenWise, inputs: Sequence[Tensor], chunk_size: int) -> Tensor:
+    """``part.function(*inputs)``, with the activations of ``chunk_size`` tokens alive at a time."""
+    tensors = (*map(as_one_row, inputs), *part.parameters())
+    output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, len(inputs), _Keep.apply(*tensors), *tensors)
+    return output
+
+
+class _Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        return tensors[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Chunks(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, part: TokenWise, size: int, shape: torch.Size, count: int, kept: Tensor, *tensors: Tensor
+    ) -> Tensor:
+        inputs, leading = tensors[:count], shape[: min(len(shape) - 1, 2)]
+        ctx.part, ctx.size, ctx.count, ctx.parameters = part, size, count, tensors[count:]
+        ctx.kept, ctx.replay = kept.grad_fn, _Replay(inputs[0])
+
+        def refuse(_: object) -> NoReturn:
+            raise RuntimeError(
+                f"The loss uses a value from inside {part.name}, which a hook or an attribute kept. chunk_backbone "
+                "runs that part in chunks, so the value covers one chunk. Take it from the part's input or output."
+            )
+
+        output, dim = None, len(leading) - 1
+        # With gradients on, a value that escapes from a chunk fails in backward instead of counting as a constant.
+        for start, length in _ranges(leading.numel(), size):
+            with torch.enable_grad(), saved_tensors_hooks(lambda _: None, refuse):
+                result = part.function(*_chunk(inputs, dim, start, length, ctx.needs_input_grad[5:]))
+            if output is None:
+                output = result.new_empty((*leading, *result.shape[dim + 1 :]))
+            as_one_row(output).narrow(dim, start, length).copy_(result)
+        assert output is not None
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        part, count, parameters = ctx.part, ctx.count, ctx.parameters
+        inputs, needed = ctx.kept.saved_tensors[:count], ctx.needs_input_grad[5:]
+        if list(map(id, parameters)) != list(map(id, part.parameters())):
+            raise RuntimeError(
+                f"The trainable parameters of {part.name} changed between forward and backward, and chunk_backbone "
+                "has to run it again. Switch adapters or swap weights after backward."
+            )
+        gradient = as_one_row(gradient)
+        dim = min(gradient.ndim, 3) - 2
+        wanted = [index for index, is_needed in enumerate(needed) if is_needed]
+        totals: list[Tensor | None] = [None] * len(needed)
+        with ctx.replay.random_state():
+            for start, length in _ranges(gradient.shape[dim], ctx.size):
+                with torch.enable_grad(), ctx.replay.autocast():
+                    sources = (*_chunk(inputs, dim, start, length, needed), *parameters)
+                    result = part.function(*sources[:count])
+                if not result.requires_grad:  # frozen, behind an adapter that is switched off
+                    break
+                found = torch.autograd.grad(
+                    result, [sources[index] for index in wanted], gradient.narrow(dim, start, length), allow_unused=True
+                )
+                for index, piece in zip(wanted, found, strict=True):
+                    if piece is None:
+                        continue
+                    if (total := totals[index]) is None:
+                        dtype = piece.dtype if index < count else torch.promote_types(piece.dtype, torch.float32)
+                        total = totals[index] = torch.zeros_like((*inputs, *parameters)[index], dtype=dtype)
+                    (total.narrow(dim, start, length) if index < count else total).add_(piece)
+                del result, found
+        return (None,) * 5 + tuple(totals)  # autograd rounds each to its parameter's dtype
+
+
+def _ranges(tokens: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(size, tokens - start)) for start in range(0, tokens, size))
+
+
+def _chunk(inputs: Sequence[Tensor], dim: int, start: int, length: int, needed: Sequence[bool]) -> list[Tensor]:
+    pieces = (whole.detach().narrow(dim, start, length) for whole in inputs)
+    # A view of the leaf, since the hooks of torch's ModuleTracker cannot take a leaf under autograd.grad.
+    return [piece.requires_grad_(need).view_as(piece) for piece, need in zip(pieces, needed, strict=False)]
+
+
+class _Replay:
+    """The random state and the autocast mode of a forward."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.device_type = kind = "cpu" if hidden.is_meta else hidden.device.type
+        self.cpu_state = torch.get_rng_state()
+        self.devices, self.states = get_device_states(hidden) if has_values(hidden) else ([], [])
+        self.dtype, self.enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device_type, self.dtype, self.enabled)
+
+    @contextlib.contextmanager
+    def random_state(self) -> Iterator[None]:
+        with torch.random.fork_rng(self.devices, device_type=self.device_type):
+            torch.set_rng_state(self.cpu_state)
+            set_device_states(self.devices, self.states, device_type=self.device_type)
+            yield

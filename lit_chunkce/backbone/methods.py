@@ -1,0 +1,232 @@
+"""What ``chunk_backbone`` puts in place of a block's forward, and of a part's.
+
+Both are objects on the module's instance, so the class and the state_dict stay as they are, and a copy or a pickle
+points at itself. They sit inside the module's hooks, so FSDP gathers and reduces as often as it did before.
+"""
+
+import contextlib
+import inspect
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint
+
+from lit_chunkce._compat.modules import has_gradient_hooks, has_values, scratch_copy
+from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape
+from lit_chunkce.backbone.token_wise import Verdict, try_part
+from lit_chunkce.heads.errors import UnsupportedModelError
+from lit_chunkce.heads.find import is_fsdp_unit
+from lit_chunkce.ops.sharding import is_dtensor
+
+_inside = threading.local()  # .part is True while a chunk runs, so that the parts inside it are not cut again
+
+
+def smallest_chunk(device: torch.device) -> int:
+    """Fewer tokens than this would leave the device's matmuls short of work."""
+    return 256 if device.type == "cpu" else 2048
+
+
+def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Keeps what autograd saves in pinned host memory."""
+    if device.type in ("cpu", "meta"):
+        return contextlib.nullcontext()
+    return save_on_cpu(pin_memory=True, device_type=device.type)
+
+
+class Replacement:
+    """Stands in for ``module.<method>``. ``name`` is its dotted name in the model."""
+
+    def __init__(self, name: str, module: nn.Module, method: str) -> None:
+        self.name, self.module, self.method = name, module, method
+        self.previous: Callable[..., Any] | None = vars(module).get(method)
+        vars(module)[method] = self
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """What it replaced. ``inspect.signature`` follows this."""
+        return self.previous or getattr(type(self.module), self.method).__get__(self.module)
+
+    def remove(self) -> None:
+        del vars(self.module)[self.method]
+        if self.previous is not None:
+            vars(self.module)[self.method] = self.previous
+
+
+def replacements(module: nn.Module) -> Iterator[Replacement]:
+    """Those in ``module`` and below it. Of two on one method, the outer comes first."""
+    for part in module.modules():
+        for value in list(vars(part).values()):
+            while isinstance(value, Replacement):
+                yield value
+                value = value.previous
+
+
+def plain_copy(module: nn.Module) -> nn.Module:
+    """A scratch copy of ``module`` as it was before ``chunk_backbone``."""
+    twin = scratch_copy(module)
+    for part in twin.modules():
+        for method, value in list(vars(part).items()):
+            if isinstance(value, Replacement):
+                while isinstance(value, Replacement):
+                    value = value.previous
+                del vars(part)[method]
+                if value is not None:  # another library's patch
+                    vars(part)[method] = value.__func__.__get__(part) if inspect.ismethod(value) else value
+    return twin
+
+
+class CheckpointedBlock(Replacement):
+    """Saves only the block's input, and runs the block again in backward."""
+
+    def __init__(self, name: str, module: nn.Module, offload: bool) -> None:
+        super().__init__(name, module, "forward")
+        self.offload = offload
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        return self._checkpointed(args, kwargs)
+
+    @torch.compiler.disable
+    def _checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward, values = self.__wrapped__, [*args, *kwargs.values()]
+        place = next((index for index, value in enumerate(values) if isinstance(value, Tensor)), None)
+        if place is None:
+            return forward(*args, **kwargs)
+        if any(hasattr(value, "get_seq_length") for value in values):  # a second run would extend the cache again
+            warnings.warn(
+                "chunk_backbone cannot checkpoint a call that fills a key-value cache. Pass use_cache=False to train, "
+                "or use torch.no_grad() to generate.",
+                stacklevel=1,
+            )
+            return forward(*args, **kwargs)
+        # Only the hidden states go through checkpoint's arguments: the masks and rotary tables are shared between
+        # blocks, and offloading would copy them for each.
+        hidden, values[place] = values[place], None
+        count, names = len(args), list(kwargs)
+
+        def run(hidden: Tensor) -> Any:
+            given = [*values[:place], hidden, *values[place + 1 :]]
+            return forward(*given[:count], **dict(zip(names, given[count:], strict=True)))
+
+        with offloading(hidden.device) if self.offload else contextlib.nullcontext():
+            return checkpoint(run, hidden, use_reentrant=False)
+
+
+class ChunkedPart(Replacement):
+    """Runs a part in chunks if a trial shows that it is token-wise, and whole otherwise."""
+
+    def __init__(
+        self, name: str, module: nn.Module, method: str, chunk_size: int | None, siblings: list["ChunkedPart"]
+    ) -> None:
+        super().__init__(name, module, method)
+        self.chunk_size, self.siblings = chunk_size, siblings
+        self.verdict: Verdict | None = None
+        self.judged: object = None  # what the part was made of at its trial
+        siblings.append(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        return self._chunked(args, kwargs)
+
+    @torch.compiler.disable
+    def _chunked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = self.__wrapped__
+        if getattr(_inside, "part", False):
+            return forward(*args, **kwargs)
+        verdict = self.judge(args, kwargs)
+        if verdict.reason is not None:
+            check_something_is_chunked(self.siblings)
+            return forward(*args, **kwargs)
+        inputs = _tensors(args, kwargs)
+        tokens = token_shape(inputs[0]).numel()
+        # By default a chunk's activations and their gradients take about as much room as the part's input.
+        automatic = min(math.ceil(tokens / max(2 * verdict.growth, 4)), 8192)
+        size = self.chunk_size or max(automatic, smallest_chunk(inputs[0].device))
+        if tokens <= size:
+            return forward(*args, **kwargs)
+        call = _on_tensors(forward, args, kwargs)
+
+        def function(*chunk: Tensor) -> Tensor:
+            _inside.part = True
+            try:
+                return call(*chunk)
+            finally:
+                _inside.part = False
+
+        return in_chunks(TokenWise(self.name, function, self.module), inputs, size)
+
+    def judge(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+        """The verdict for this call. The trial is repeated if the part has changed, as it does with new adapters."""
+        inputs, parts = _tensors(args, kwargs), list(self.module.modules())
+        if (reason := _unfit_arguments(args, kwargs) or _unfit_parameters(self.module, parts)) is not None:
+            self.verdict, self.judged = Verdict(reason), None
+            return self.verdict
+        state = (
+            [type(part).__name__ for part in parts],
+            [parameter.requires_grad for parameter in self.module.parameters()],
+            [(hidden.ndim, hidden.device.type, has_values(hidden)) for hidden in inputs],
+        )
+        if self.verdict is None or self.judged != state:
+            twin = plain_copy(self.module)
+            self.verdict = try_part(twin, _on_tensors(getattr(twin, self.method), args, kwargs), inputs)
+            self.judged = state
+        return self.verdict
+
+
+def check_something_is_chunked(parts: Sequence[ChunkedPart]) -> None:
+    if all(part.verdict is not None and part.verdict.reason is not None for part in parts):
+        raise nothing_to_chunk(parts)
+
+
+def nothing_to_chunk(parts: Sequence[ChunkedPart]) -> UnsupportedModelError:
+    reasons = "".join(f" {part.name}: {part.verdict.reason}." for part in parts[:4] if part.verdict is not None)
+    return UnsupportedModelError(
+        f"chunk_backbone found nothing to chunk: no block has a token-wise submodule or method.{reasons}"
+    )
+
+
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+
+
+def _on_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Tensor]:
+    """This call as a function of its tensors. It holds none of them."""
+    blank, count, names = object(), len(args), list(kwargs)
+    template = [blank if isinstance(value, Tensor) else value for value in (*args, *kwargs.values())]
+
+    def call(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        values = [next(given) if value is blank else value for value in template]
+        return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    return call
+
+
+def _unfit_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    inputs = _tensors(args, kwargs)
+    fits = all(isinstance(value, (Tensor, bool, type(None))) for value in (*args, *kwargs.values())) and all(
+        hidden.is_floating_point() and hidden.ndim > 1 and token_shape(hidden) == token_shape(inputs[0])
+        for hidden in inputs
+    )
+    if not (inputs and fits):
+        return "it takes more than hidden states"
+    return "it is sharded inside, so each chunk would communicate" if any(map(is_dtensor, inputs)) else None
+
+
+def _unfit_parameters(module: nn.Module, parts: list[nn.Module]) -> str | None:
+    parameters = list(module.parameters())
+    if any(map(is_fsdp_unit, parts[1:])) or any(is_dtensor(p) or hasattr(p, "ds_id") for p in parameters):
+        return "it is sharded inside, so each chunk would communicate"
+    if not all(isinstance(parameter, nn.Parameter) for parameter in parameters):  # FSDP1 and functional_call
+        return "its parameters are swapped in for the call"
+    if any(map(has_gradient_hooks, parameters)):
+        return "a hook on a parameter would see each chunk's gradient"
+    return None
