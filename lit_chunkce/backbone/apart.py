@@ -1,0 +1,275 @@
+"""Run each document as a row of its own, for models that would mix the documents of a packed row.
+
+1. Documents of similar length form a group: a batch, padded on the right.
+2. The model's body runs once for each group.
+3. The groups' hidden states go back to their places in the packed rows, where the head and the loss find them.
+
+A transformers model is cut at its inner model, so that its router logits are put back too. Any other model is cut at
+its head. Hooks do both, for one call and one thread.
+"""
+
+import contextlib
+import copy
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lit_chunkce.backbone.document_mask import LENGTH_ARGUMENTS, MaskRequest
+from lit_chunkce.backbone.documents import Documents, Span
+from lit_chunkce.heads.errors import UnsupportedModelError
+from lit_chunkce.heads.find import is_under_fsdp
+from lit_chunkce.ops.sharding import is_distributed
+
+Inputs = dict[str | int, Any]  # a call's arguments: by name, or by place
+LABELS = ("labels", "shift_labels", "token_weights")
+
+
+def as_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
+    return dict(itertools.chain(enumerate(args), kwargs.items()))
+
+
+def as_arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    named = {name: value for name, value in inputs.items() if isinstance(name, str)}
+    return tuple(value for name, value in inputs.items() if name not in named), named
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(type(module).forward).parameters
+
+
+def required_by(module: nn.Module) -> set[str]:
+    named = {name: p for name, p in parameters_of(module).items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return {name for name, parameter in named.items() if parameter.default is parameter.empty}
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether every rank has to call the model equally often."""
+    return is_distributed() and (is_under_fsdp(model) or any(hasattr(p, "ds_id") for p in model.parameters()))
+
+
+def most_on_any_rank(model: nn.Module, count: int, device: torch.device) -> int:
+    if not is_sharded(model):
+        return count
+    most = torch.tensor(count, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)
+
+
+def per_token(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A head's input as [batch, sequence, ...], whether it was flattened or lacks the last position."""
+    if hidden.ndim == 2 and len(hidden) == shape[0] * shape[1]:
+        return hidden.unflatten(0, shape)
+    if hidden.ndim > 2 and hidden.shape[:2] == (shape[0], shape[1] - 1):
+        return torch.cat([hidden, hidden.new_zeros((shape[0], 1, *hidden.shape[2:]))], 1)
+    if hidden.ndim > 2 and hidden.shape[:2] == shape:
+        return hidden
+    raise ValueError(f"Hidden states of shape {tuple(hidden.shape)} do not line up with tokens of shape {shape}.")
+
+
+class Groups:
+    """The documents of a batch, regrouped. ``pad`` lets documents of different lengths share a group."""
+
+    def __init__(self, model: nn.Module, documents: Documents, pad: bool, masks: MaskRequest | None) -> None:
+        self.documents, self.masks = documents, masks
+        self.groups: list[list[Span]] = []
+        wasted = 0
+        for span in sorted(documents.real, key=lambda span: -span.length):
+            group = self.groups[-1] if self.groups else []
+            wasted += group[0].length - span.length if group else 0
+            if not group or wasted > (64 + len(group) * group[0].length // 8 if pad else 0):
+                self.groups.append(group := [])
+                wasted = 0
+            group.append(span)
+        self.real_groups = len(self.groups)
+        # A sharded model communicates in each call. A rank with fewer groups repeats a document, and drops the result.
+        spare = most_on_any_rank(model, len(self.groups), documents.device) - len(self.groups)
+        self.groups += [self.groups[-1][-1:]] * spare
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def shape(self, index: int) -> tuple[int, int]:
+        return len(self.groups[index]), self.groups[index][0].length
+
+    def start(self, index: int, inputs: Inputs, required: Collection[str], takes_mask: bool) -> Inputs:
+        """The arguments for one group, which is to be run next."""
+        group, (rows, width), device = self.groups[index], self.documents.shape, self.documents.device
+        layout = Documents.of_lengths([[span.length] for span in group], group[0].length, device)
+        if self.masks is not None:
+            self.masks.documents = layout
+        steps = torch.arange(group[0].length, device=device)
+        spans = torch.tensor([span[:3] for span in group], device="cpu").to(device, non_blocking=True)
+        row, start, length = spans.T[:, :, None]
+        inside = steps.minimum(length - 1)  # the padding repeats the last token
+        regrouped: Inputs = {}
+        for name, value in inputs.items():
+            if name in (*LENGTH_ARGUMENTS, "seq_idx", "attention_mask"):
+                continue
+            if name == "position_ids" and value is not None:
+                positions = value.expand(*value.shape[:-2], rows, width)[..., row, start + inside] + steps - inside
+                if name in required or (positions != steps).any():  # some models count from another number than 0
+                    regrouped[name] = positions
+            elif not isinstance(value, Tensor) or value.ndim == 0:
+                regrouped[name] = value
+            elif value.shape[:2] in ((rows, width), (1, width)):
+                regrouped[name] = value.expand(rows, *value.shape[1:])[row, start + inside]
+            elif len(value) == rows and value.ndim <= 2:
+                regrouped[name] = value[row[:, 0]]
+            else:
+                raise UnsupportedModelError(
+                    f"This model's packed documents have to run apart, but {name!r} of shape {tuple(value.shape)} "
+                    "cannot be split among them. Give it one document a row (packing=False)."
+                )
+        if "attention_mask" in required or (takes_mask and layout.has_padding):
+            regrouped["attention_mask"] = layout.attention_mask()
+        return regrouped
+
+    def merge(self, outputs: list[Any]) -> Any:
+        """One output for the packed rows, from one for each group."""
+        last = outputs[-1]
+        if isinstance(last, Mapping):
+            merged: Any = copy.copy(last)
+            for name in last:
+                merged[name] = self.merge([output[name] for output in outputs])
+            return merged
+        if isinstance(last, (tuple, list)):
+            return tuple(self.merge(list(items)) for items in zip(*outputs, strict=True))
+        if not isinstance(last, Tensor):
+            return last
+        shapes = list(enumerate(map(self.shape, range(len(self)))))
+        if last.ndim == 0:  # a mean over tokens
+            counts = [sum(s.length for s in group) * (i < self.real_groups) for i, group in enumerate(self.groups)]
+            return sum(output * (count / sum(counts)) for output, count in zip(outputs, counts, strict=True))
+        if all(outputs[index].shape[:2] == shape and last.ndim > 2 for index, shape in shapes):
+            return self._put_back([output.flatten(0, 1) for output in outputs]).unflatten(0, self.documents.shape)
+        if all(len(outputs[index]) == shape[0] * shape[1] for index, shape in shapes):
+            return self._put_back(outputs)
+        return None  # such as attention weights, which have no place in a packed row
+
+    def _put_back(self, outputs: list[Tensor]) -> Tensor:
+        sources, offset = {}, 0
+        for group in self.groups[: self.real_groups]:
+            sources |= {span: offset + place * group[0].length for place, span in enumerate(group)}
+            offset += len(group) * group[0].length
+        documents = self.documents
+        # The padding gets the first token's values: they are finite, and no loss reads them.
+        index = documents.per_token([sources.get(span, 0) for span in documents.spans])
+        index = (index + documents.position_ids() * documents.attention_mask()).flatten()
+        return torch.cat(outputs).index_select(0, index.to(outputs[0].device))
+
+
+@contextlib.contextmanager
+def hooked(*hooks: tuple[nn.Module, str, Callable[..., Any]]) -> Iterator[None]:
+    """Each (module, "first", "last" or "after", hook) holds in this thread only. Hooks get the keyword arguments.
+
+    "first" and "last" run before the forward: before, or after, the module's other hooks.
+    """
+    thread = threading.get_ident()
+
+    def ours(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: hook(*arguments) if threading.get_ident() == thread else None
+
+    with contextlib.ExitStack() as stack:
+        for module, when, hook in hooks:
+            if when == "after":
+                stack.enter_context(module.register_forward_hook(ours(hook), with_kwargs=True))
+            else:
+                handle = module.register_forward_pre_hook(ours(hook), with_kwargs=True, prepend=when == "first")
+                stack.enter_context(handle)
+        yield
+
+
+@contextlib.contextmanager
+def apart_in_body(bodies: list[nn.Module], groups: Groups) -> Iterator[None]:
+    """The first of ``bodies`` that is called runs once for each group."""
+    running: list[nn.Module] = []
+    outputs: list[Any] = []
+    merges = 0
+
+    def before(body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if running:
+            return None
+        running.append(body)
+        inputs, takes_mask = as_inputs(args, kwargs), "attention_mask" in parameters_of(body)
+        names = list(parameters_of(body))[1:]
+        inputs = {names[key] if isinstance(key, int) and key else key: value for key, value in inputs.items()}
+        for index in range(len(groups) - 1):
+            args, kwargs = as_arguments(groups.start(index, inputs, required_by(body), takes_mask))
+            outputs.append(body(*args, **kwargs))
+        running.append(body)  # the call that the model made runs the last group
+        return as_arguments(groups.start(len(groups) - 1, inputs, required_by(body), takes_mask))
+
+    def after(body: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        nonlocal merges
+        if running != [body, body]:
+            return None
+        merged, merges = groups.merge([*outputs, output]), merges + 1
+        running.clear()
+        outputs.clear()
+        return merged
+
+    with hooked(*(hook for body in bodies for hook in ((body, "first", before), (body, "after", after)))):
+        yield
+    _check_ran(merges)
+
+
+class _ReachedHead(BaseException):
+    """Ends a group's forward. No ``except Exception`` in the model catches it."""
+
+
+@contextlib.contextmanager
+def apart_until_head(model: nn.Module, head: nn.Module, groups: Groups, label_argument: str | None) -> Iterator[None]:
+    """All groups but the last stop at the head. In the last one's call, the head gets the hidden states of all."""
+    earlier: list[Tensor] = []
+    merges = 0
+
+    def before_model(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        labels = {name: kwargs[name] for name in (*LABELS, label_argument) if name in kwargs}
+        inputs = as_inputs(args, {name: value for name, value in kwargs.items() if name not in labels})
+        required, takes_mask = required_by(model), "attention_mask" in parameters_of(model)
+        earlier.clear()
+        for index in range(len(groups) - 1):
+            args, kwargs = as_arguments(groups.start(index, inputs, required, takes_mask))
+            kwargs |= dummy_labels(model, label_argument, groups.shape(index), groups.documents.device)
+            with contextlib.suppress(_ReachedHead):
+                type(model).forward(model, *args, **kwargs)
+        args, kwargs = as_arguments(groups.start(len(groups) - 1, inputs, required, takes_mask))
+        return args, kwargs | labels
+
+    def before_head(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal merges
+        inputs = as_inputs(args, kwargs)
+        name, hidden = next(iter(inputs.items()))
+        lined_up = per_token(hidden, groups.shape(len(earlier)))
+        if len(earlier) < len(groups) - 1:
+            earlier.append(lined_up)
+            raise _ReachedHead
+        merged, merges = groups.merge([*earlier, lined_up]), merges + 1
+        if hidden.ndim == 2:
+            merged = merged.flatten(0, 1)
+        elif hidden.shape[1] < lined_up.shape[1]:
+            merged = merged[:, :-1]
+        return as_arguments(inputs | {name: merged})
+
+    with hooked((model, "last", before_model), (head, "first", before_head)):
+        yield
+    _check_ran(merges)
+
+
+def dummy_labels(
+    model: nn.Module, label_argument: str | None, shape: tuple[int, int], device: torch.device
+) -> dict[str, Tensor]:
+    """Without its targets, a model such as nanoGPT scores the last position only."""
+    names = {label_argument, *(required_by(model) & set(LABELS))}
+    return {name: torch.zeros(shape, dtype=torch.long, device=device) for name in names if name is not None}
+
+
+def _check_ran(merges: int) -> None:
+    if not merges:
+        raise RuntimeError("The packed documents were to run apart, but the model was not called as a module.")
