@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor
 
-from lit_chunkce.metrics.base import TokenMetric, count_field
+from lit_chunkce.metrics.base import MetricOptions, TokenMetric, count_field
 from lit_chunkce.metrics.token_bytes import token_byte_table
 from lit_chunkce.ops.stats import TokenStats
 
-_BAD_COUNT = "{} is negative, or is given per row for a row that mixes types; give it per token there."
+_BAD_COUNT = (
+    "{} is negative, or is given per row for a row that mixes types or ranges of positions; give it per token there."
+)
 
 
 class MeanLoss(TokenMetric):
-    """The mean negative log-likelihood per token, in nats."""
+    """The mean negative log-likelihood per token, in nats. The arguments are those of ``TokenMetric``."""
 
     higher_is_better = False
     log_name = "loss"
@@ -25,7 +27,12 @@ class MeanLoss(TokenMetric):
 
 
 class Perplexity(MeanLoss):
-    """exp of the mean negative log-likelihood per token."""
+    """exp of the mean negative log-likelihood per token. The arguments are those of ``TokenMetric``.
+
+    Example:
+        >>> round(Perplexity()(torch.zeros(2, 5, 100), torch.zeros(2, 5, dtype=torch.long)).item())
+        100
+    """
 
     log_name = "perplexity"
 
@@ -41,19 +48,19 @@ class _PerplexityPerUnit(Perplexity):
 
 
 class CharacterPerplexity(_PerplexityPerUnit):
-    """exp(Σ nats / Σ ``num_chars``)."""
+    """exp(Σ nats / Σ ``num_chars``). The arguments are those of ``TokenMetric``."""
 
     log_name, _unit, _fault = "character_perplexity", "num_chars", _BAD_COUNT.format("num_chars")
 
 
 class WordPerplexity(_PerplexityPerUnit):
-    """exp(Σ nats / Σ ``num_words``)."""
+    """exp(Σ nats / Σ ``num_words``). The arguments are those of ``TokenMetric``."""
 
     log_name, _unit, _fault = "word_perplexity", "num_words", _BAD_COUNT.format("num_words")
 
 
 class TokenCount(TokenMetric):
-    """How many tokens counted."""
+    """How many tokens counted. The arguments are those of ``TokenMetric``."""
 
     log_name = "tokens"
 
@@ -65,7 +72,7 @@ class TokenCount(TokenMetric):
 
 
 class Entropy(TokenMetric):
-    """The mean entropy of the predicted distribution, in nats."""
+    """The mean entropy of the predicted distribution, in nats. The arguments are those of ``TokenMetric``."""
 
     log_name = "entropy"
     extra_stats = ("entropy",)
@@ -76,7 +83,10 @@ class Entropy(TokenMetric):
 
 
 class Divergence(TokenMetric):
-    """The mean divergence from the teacher, for the statistics of a distillation loss."""
+    """The mean divergence from the teacher, for the statistics of a distillation loss.
+
+    The arguments are those of ``TokenMetric``.
+    """
 
     higher_is_better = False
     log_name = "divergence"
@@ -91,22 +101,35 @@ class BitsPerByte(TokenMetric):
     """Σ nats / (ln 2 · Σ UTF-8 bytes).
 
     Args:
-        token_bytes: Each token's length in bytes. A token of length 0 is special, and is in neither sum.
+        token_bytes: Each token's length in bytes, [vocab]. A token of length 0 is special, and is in neither sum.
             ``num_bytes`` in ``update`` overrides the lengths, and is needed if there is no table.
+        kwargs: As for ``TokenMetric``.
+
+    Example:
+        >>> round(BitsPerByte([1] * 256)(torch.zeros(9, 256), torch.arange(9)).item(), 3)
+        8.0
     """
 
     higher_is_better = False
     log_name = "bits_per_byte"
     _fault = "a label is beyond the token_bytes table, or " + _BAD_COUNT.format("num_bytes")
 
-    def __init__(self, token_bytes: list[int] | Tensor | None = None, **kwargs: Any) -> None:
+    def __init__(self, token_bytes: list[int] | Tensor | None = None, **kwargs: Unpack[MetricOptions]) -> None:
         super().__init__(**kwargs)
         # No buffer: DDP would broadcast it on every step.
         self.token_bytes = None if token_bytes is None else byte_table(token_bytes)
 
     @classmethod
-    def from_tokenizer(cls, tokenizer: Any, **kwargs: Any) -> Self:
-        """Count each token's true UTF-8 bytes. Warns if the tokenizer loses text, which flatters the result."""
+    def from_tokenizer(cls, tokenizer: Any, **kwargs: Unpack[MetricOptions]) -> Self:
+        """Count each token's true UTF-8 bytes. Warns if the tokenizer loses text, which flatters the result.
+
+        Args:
+            tokenizer: A transformers tokenizer or a ``tokenizers.Tokenizer``.
+            kwargs: As for ``TokenMetric``.
+
+        Returns:
+            The metric. Its ``token_bytes`` is the table, [vocab].
+        """
         return cls(token_byte_table(tokenizer), **kwargs)
 
     def terms(self, stats: TokenStats, fields: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

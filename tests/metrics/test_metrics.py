@@ -6,18 +6,21 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torchmetrics import MetricCollection
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchmetrics import MeanMetric, MetricCollection
+from torchmetrics.functional.text import perplexity
 
 import lit_chunkce as lc
+from lit_chunkce.metrics.by_position import ByPosition
 
-WORDS, TYPES = 20, ["prose", "a/b, c", "unseen"]
-TABLE = [0, 0, *(1 + word % 4 for word in range(WORDS - 2))]
+VOCAB, TYPES = 20, ["prose", "a/b, c", "unseen"]
+TABLE = [0, 0, *(1 + entry % 4 for entry in range(VOCAB - 2))]
 
 
 def make_data(dtype=torch.float64):
-    logits, labels = torch.randn(6, 5, WORDS) * 2, torch.randint(WORDS, (6, 5))
+    logits, labels = torch.randn(6, 5, VOCAB) * 2, torch.randint(VOCAB, (6, 5))
     labels[:3] = logits[:3].to(dtype).argmax(-1)
-    labels[2, 3] = (labels[2, 3] + 1) % WORDS
+    labels[2, 3] = (labels[2, 3] + 1) % VOCAB
     labels[torch.rand(6, 5) < 0.2] = -100
     fields = {
         "type_ids": torch.arange(6) % 2,
@@ -33,9 +36,9 @@ def tokens_of(logits, labels, fields):
         z, label = logits[row, column].tolist(), labels[row, column].item()
         log_total = math.log(sum(map(math.exp, z)))
         found.append({
-            "row": row, "nll": log_total - z[label], "bytes": TABLE[label],
+            "row": row, "column": column, "nll": log_total - z[label], "bytes": TABLE[label],
             "chars": fields["num_chars"][row, column].item(),
-            "rank": sorted(range(WORDS), key=lambda word: -z[word]).index(label),
+            "rank": sorted(range(VOCAB), key=lambda entry: -z[entry]).index(label),
             "words": fields["num_words"][row].item(),
             "entropy": sum(math.exp(value - log_total) * (log_total - value) for value in z),
         })  # fmt: skip
@@ -183,12 +186,113 @@ def test_an_update_from_stats_never_waits_for_the_device():
     logits, labels, fields = make_data()
     stats = stats_of(logits, labels).map(lambda field: field.to("meta"))  # reading any value would raise
     for make, _ in CASES.values():
-        metric = lc.PerType(make(), TYPES).to("meta")
+        metric = ByPosition(lc.PerType(make(), TYPES), [2]).to("meta")
         metric.update(stats, **{name: value.to("meta") for name, value in fields.items()})
         assert metric.sums.is_meta
 
 
-@pytest.mark.parametrize("top_k", [1, 2, 5, WORDS])
+@pytest.mark.parametrize("top_k", [1, 2, 5, VOCAB])
 def test_top_k_counts_exactly_k_places(top_k):
-    logits = torch.randn(WORDS).expand(WORDS, WORDS)  # each word is the label once, so each rank occurs once
-    assert lc.TokenAccuracy(top_k)(logits, torch.arange(WORDS)).item() == pytest.approx(top_k / WORDS)
+    logits = torch.randn(VOCAB).expand(VOCAB, VOCAB)  # each entry is the label once, so each rank occurs once
+    assert lc.TokenAccuracy(top_k)(logits, torch.arange(VOCAB)).item() == pytest.approx(top_k / VOCAB)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "words"])
+def test_by_position_against_the_reference(name):
+    make, reference = CASES[name]
+    logits, labels, fields = make_data()
+    tokens, ranges = tokens_of(logits, labels, fields), {"0-1": (0, 1), "2-2": (2,), "3-8": (3, 4)}
+    plain, nested = ByPosition(make(), [2, 3, 9]), lc.PerType(ByPosition(make(), [2, 3, 9]), TYPES)
+    for index in torch.arange(6).split(4):
+        for metric in (plain, nested):
+            metric.update(logits[index], labels[index], **{key: value[index] for key, value in fields.items()})
+    found = plain.compute()
+    assert list(found) == [*ranges, "9+"]
+    assert found["9+"] == 0 if name == "count" else found["9+"].isnan()
+    for key, columns in ranges.items():
+        inside = [token for token in tokens if token["column"] in columns]
+        assert found[key].item() == pytest.approx(reference(inside), rel=1e-9)
+        odd = [token for token in inside if token["row"] % 2]
+        assert nested.compute()[f"{TYPES[1]}/{key}"].item() == pytest.approx(reference(odd), rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    "reshape", [lambda p: p, lambda p: p[None], lambda p: p.expand(2, 6), lambda p: p.expand(3, 2, 6)]
+)
+def test_positions_start_again_in_each_packed_document(reshape):
+    stats, positions = with_nll(torch.arange(6.0).expand(2, 6)), reshape(torch.tensor([0, 1, 2, 0, 0, 1]))
+    assert ByPosition(lc.MeanLoss(), [1, 2])(stats, position_ids=positions) == {"0-0": 7 / 3, "1-1": 3, "2+": 2}
+
+
+@pytest.mark.parametrize("edges", [[], [0, 4], [4, 4], [5, 2], [1.5], 4, "4", None])
+def test_bad_edges(edges):
+    with pytest.raises(ValueError, match="edges"):
+        ByPosition(lc.MeanLoss(), edges)
+
+
+def test_the_other_refusals():
+    stats, by_position = with_nll(torch.ones(1, 3)), ByPosition(lc.MeanLoss(), [2])
+    for error, message, call in [
+        (ValueError, "tokens' shape", lambda: by_position.update(stats, position_ids=torch.arange(4))),
+        (ValueError, "negative", lambda: by_position(stats, position_ids=torch.tensor([-1, 0, 1]))),
+        (TypeError, "split that way already", lambda: ByPosition(lc.PerType(by_position, ["a"]), [2])),
+        (TypeError, "split that way already", lambda: lc.PerType(lc.PerTypeAccuracy(["a"]), ["a"])),
+        (TypeError, "this package's metrics", lambda: lc.PerType(MeanMetric(), ["a"])),
+        (TypeError, "takes logits", lambda: lc.MeanLoss().update("text")),
+        (ValueError, "needs target", lambda: lc.MeanLoss().update(torch.ones(1, 3))),
+        (ValueError, "distillation loss", lambda: lc.Divergence().update(stats)),
+        (ValueError, "non-negative length", lambda: lc.BitsPerByte([1, -1])),
+        (ValueError, "beyond the token_bytes", lambda: lc.BitsPerByte([1])(torch.ones(1, 3), torch.tensor([2]))),
+        (ValueError, "ignore_index", lambda: lc.MeanLoss(ignore_index=0.5)),
+        (NotImplementedError, None, lambda: lc.TokenMetric().update(stats)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script.*deprecated")
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
+def test_set_dtype_and_scripting_as_in_torchmetrics(name, dtype):
+    make, reference = CASES[name]
+    logits, labels, fields = make_data()
+    whole, split = make().set_dtype(dtype), lc.PerType(make(), TYPES).set_dtype(dtype)
+    found = whole(logits, labels, **fields)
+    assert whole.dtype == found.dtype == split(logits, labels, **fields)["prose"].dtype == dtype
+    expected = reference(tokens_of(logits, labels, fields))
+    assert found.item() == pytest.approx(expected, rel=max(1e-9, torch.finfo(dtype).eps))
+    for metric in (make(), whole, split, ByPosition(make(), [2])):
+        assert isinstance(torch.jit.script(metric), torch.jit.ScriptModule)
+
+
+def test_without_an_ignore_index_every_token_counts():
+    logits, labels = torch.randn(2, 3, 5), torch.randint(5, (2, 3))
+    expected = perplexity(logits, labels, ignore_index=None).item()
+    assert lc.Perplexity(ignore_index=None)(logits, labels).item() == pytest.approx(expected, rel=1e-6)
+    with pytest.raises((ValueError, IndexError), match="-100"):
+        lc.Perplexity(ignore_index=None)(logits, torch.full((2, 3), -100))
+
+
+@pytest.mark.parametrize(
+    ("terms", "expected"),
+    [([-math.inf, -1], -math.inf), ([-3e38, -1], -math.inf), ([3e38, -1], math.inf), ([-2.5, -1], -1.75),
+     ([-1e12, 0], -5e11), ([-math.inf, math.inf], math.nan), ([-math.inf, math.nan], math.nan)],
+)  # fmt: skip
+def test_terms_keep_their_sign_at_any_size(terms, expected):
+    together, apart = lc.MeanLoss(), lc.MeanLoss()
+    together.update(with_nll(torch.tensor(terms)))
+    for term in terms:
+        apart(with_nll(torch.tensor([term], dtype=torch.float32)))
+    assert [together.compute().item(), apart.compute().item()] == pytest.approx([expected] * 2, nan_ok=True)
+
+
+def test_sequences_without_counted_tokens_or_an_integer_minimum():
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            assert "scatter_reduce" not in str(operator)  # MPS lacks it for int64
+            return operator(*args, **kwargs or {})
+
+    stats = with_nll(torch.ones(1, 8), [[False, True, True, False, False, True, False, True]])
+    stats.mask = torch.tensor([[False, True, True, False, False, False, True, True]])
+    with Operators():
+        assert lc.SequenceAccuracy()(stats, position_ids=torch.tensor([[0, 1, 2, 0, 1, 0, 1, 2]])) == 0.5
