@@ -4,17 +4,15 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from torch.utils.data import DistributedSampler
 
 from lit_chunkce.ops.stats import TokenStats
 
 
-def real_rows(trainer: Trainer, batch_index: int, loader_index: int) -> int | None:
+def real_rows(loaders: Any, loader_index: int, batch_index: int) -> int | None:
     """How many samples of this evaluation batch come before the repeated one. None if it has none."""
-    loop: Any = trainer._evaluation_loop
-    loader = loop._combined_loader.flattened[loader_index]
+    loader = CombinedLoader(loaders).flattened[loader_index]
     batcher = getattr(loader, "batch_sampler", None)
     sampler: Any = getattr(loader if batcher is None else batcher, "sampler", None)
     size: int | None = 1 if batcher is None else getattr(batcher, "batch_size", None)

@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_chunkce.callbacks.metrics_logger import MetricsLogger
+from lit_chunkce.callbacks.metrics_logger import Entry, MetricsLogger, split_kinds
 from lit_chunkce.callbacks.position import ends_optimizer_step
+from lit_chunkce.callbacks.publishing import Exchange
 from lit_chunkce.metrics.accuracy import TokenAccuracy
-from lit_chunkce.metrics.base import TokenMetric
 from lit_chunkce.metrics.likelihood import (
     BitsPerByte,
     CharacterPerplexity,
@@ -26,54 +26,74 @@ from lit_chunkce.training.record import step_record
 
 
 class ModuleLogger(MetricsLogger):
-    """Picks its metrics from what the module, the data module and the first batch offer."""
+    """Picks its metrics from what the module, the data module and the first batch offer, and logs ``train/loss``."""
 
     def __init__(self) -> None:
         super().__init__([])
         self._objective: Tensor | None = None  # (Σ loss · weight, Σ weight) over the optimizer step
 
-    def _metrics_for(self, stage: str, module: Any, offered: set[str]) -> list[tuple[str, TokenMetric]]:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        super().on_train_start(trainer, pl_module)
+        self._objective = None
+
+    def _entries(self, stage: str, module: Any) -> list[Entry]:
         data, logged = module.trainer.datamodule, step_record(module).logged
-        assert logged is not None
+        if logged is None:
+            return []
         types = logged.types or getattr(data, "types", None)
         token_bytes = getattr(data, "token_bytes", None) if logged.token_bytes is None else logged.token_bytes
-        defaults: list[TokenMetric] = [MeanLoss(), Perplexity(), TokenAccuracy()]
-        if token_bytes is not None or "num_bytes" in offered:
-            defaults.append(BitsPerByte(token_bytes))
-        defaults += [kind() for kind in (WordPerplexity, CharacterPerplexity) if kind._unit in offered]
-        if "divergence" in offered:
-            defaults.append(Divergence())
-
-        whole = {metric.log_name: metric for metric in defaults}
-        whole |= {name: metric for name, metric in logged.metrics if not isinstance(metric, PerType)}
-        split: dict[str, TokenMetric] = {}
-        if types and ("type_ids" in offered or logged.types):
-            split = {name: PerType(metric, types) for name, metric in whole.items()}
-        split |= {name: metric for name, metric in logged.metrics if isinstance(metric, PerType)}
+        defaults = [
+            (MeanLoss(), []),
+            (Perplexity(), []),
+            (TokenAccuracy(), []),
+            (BitsPerByte(token_bytes), ["num_bytes"] if token_bytes is None else []),
+            (WordPerplexity(), ["num_words"]),
+            (CharacterPerplexity(), ["num_chars"]),
+            (Divergence(), ["divergence"]),
+        ]
+        whole = {metric.log_name: Entry(metric.log_name, metric, frozenset(needs)) for metric, needs in defaults}
+        whole |= {name: Entry(name, metric) for name, metric in logged.metrics if not split_kinds(metric)}
+        split: dict[tuple[str, tuple[type, ...]], Entry] = {}
+        for name, metric, needs in whole.values() if types else ():
+            ids = set() if logged.types else {"type_ids"}  # the data module's types are an offer, not a demand
+            split[name, (PerType,)] = Entry(name, PerType(metric, types or []), needs | ids)
+        split |= {(name, kinds): Entry(name, own) for name, own in logged.metrics if (kinds := split_kinds(own))}
         if stage == "train":
             del whole["loss"]  # train/loss is the objective, with its smoothing and auxiliary losses
-        return [*whole.items(), *split.items()]
+        return [*whole.values(), *split.values()]
 
     def _find_stats(self, stage: str, module: Any, outputs: Any, batch: Any) -> list[tuple[TokenStats, Any]]:
         record = step_record(module)
         return [] if record.logged is None else [(call.stats, call.batch) for call in record.calls]
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        super().on_train_start(trainer, pl_module)
-        self._objective = None
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        record = step_record(pl_module)
-        if record.logged is None:
+    def _log_objective(self, module: Any, outputs: Any, exchange: Exchange | None) -> None:
+        if step_record(module).logged is None:
             return
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            weight = record.weight(pl_module.device).float()
-            undivided = loss.detach().float().reshape(()) * trainer.accumulate_grad_batches
-            terms = torch.stack([undivided * weight, weight])
+        for loss, weight in _losses(module, outputs):
+            terms = torch.stack([loss.detach().float().reshape(()) * weight, weight.float()])
             self._objective = terms if self._objective is None else self._objective + terms
-        if ends_optimizer_step(trainer) and self._objective is not None:
-            total, weight = mean_over_ranks(self._objective, trainer)
-            self._objective = None
-            self._log(pl_module, "train/loss", total / weight.clamp(min=1e-30), prog_bar=True)
+        if not ends_optimizer_step(module.trainer):
+            return
+        objective, self._objective = self._objective, None
+        if exchange is not None:  # a rank without a loss must add to it too
+            calls = torch.full((1,), float(objective is not None), device=module.device)
+            terms = torch.cat([calls.new_zeros(2) if objective is None else objective, calls])
+            exchange.add_floats(terms, lambda totals: self._log_loss(module, totals) if totals[2] else None)
+        elif objective is not None:  # for callbacks that watch it; the value stays on the device
+            self._log_loss(module, mean_over_ranks(objective, module.trainer))
+
+    def _log_loss(self, module: Any, totals: Tensor) -> None:
+        loss = (totals[0] / totals[1].clamp(min=1e-30)).float()
+        self._log(module, "train/loss", loss, prog_bar=loss.is_cpu)
+
+
+def _losses(module: Any, outputs: Any) -> list[tuple[Tensor, Tensor]]:
+    """The batch's losses, each with its weight. A manual step need not return one, so then each call's counts."""
+    record = step_record(module)
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return [(loss.float() * module.trainer.accumulate_grad_batches, record.weight(module.device))]
+    if module.automatic_optimization:
+        return []
+    scalars = [call for call in record.calls if call.loss.numel() == 1]
+    return [(call.loss, call.loss.new_ones(()) if call.total_weight is None else call.total_weight) for call in scalars]

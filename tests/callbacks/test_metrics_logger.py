@@ -1,8 +1,11 @@
+from unittest import mock
+
 import lightning
 import pytest
 import torch
 
 from lit_chunkce import MeanLoss, MetricsLogger, PerType, TokenAccuracy, TokenCount
+from lit_chunkce.metrics.by_position import ByPosition
 from tests import toys
 from tests.toys import causal_loss, loader, make_batch, trainer
 
@@ -59,3 +62,88 @@ def test_sanity_checks_are_not_logged():
     seen, batches = [], loader([make_batch()])
     trainer(callbacks=[MetricsLogger(TokenCount()), Watch()], num_sanity_val_steps=1).fit(Unrelated(), batches, batches)
     assert seen == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize("method", ["validate", "test"])
+def test_type_names_are_printed_as_typed(capsys, method):
+    types = ["wiki[en]", "wiki[fr]", "[/x]", "a:b:c", "[red]:smile:"]
+    batch = make_batch(rows=5) | {"type_ids": torch.arange(5)}
+    runner = trainer()
+    (logged,) = getattr(runner, method)(toys.Subclassed(types=types), loader([batch]))
+    printed, stage = capsys.readouterr().out, method.removesuffix("idate")
+    for name in types:
+        assert f"{stage}/loss/{name}" in logged
+        assert f" {stage}/loss/{name} " in printed
+    assert "_print_results" not in {*vars(runner.validate_loop), *vars(runner.test_loop)}
+
+
+def test_manual_optimization_logs_the_loss_of_the_modules_step():
+    class Manual(toys.Subclassed):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            losses.append(super().training_step(batch))
+            self.manual_backward(losses[-1] / 4)
+            self.optimizers().step()
+
+    losses, fitted = [], trainer()
+    fitted.fit(Manual(global_mean=False), loader([make_batch(), make_batch(3)]))
+    assert fitted.callback_metrics["train/loss"].item() == pytest.approx(losses[-1].item())
+
+
+def test_by_position_beside_the_types_and_after_left_padding():
+    module = toys.Subclassed(types=["a", "b"], metrics=[MeanLoss(), ByPosition(TokenCount(), [4])])
+    mask = (torch.arange(10) >= torch.tensor([[0], [5]])).long()
+    batch = {"input_ids": make_batch()["input_ids"], "attention_mask": mask, "type_ids": torch.arange(2)}
+    (logged,) = trainer().validate(module, loader([batch]), verbose=False)
+    assert [logged[f"val/tokens_by_position/{part}"] for part in ("0-3", "4+")] == [3 + 3, 6 + 1]
+    assert "val/loss/b" in logged
+
+
+def test_a_training_value_covers_its_whole_step():
+    class Watch(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            seen.append(int(trainer.callback_metrics.get("train/tokens", 0)))
+
+    seen, batches = [], [make_batch(count) for count in range(1, 8)]
+    callbacks = [MetricsLogger(TokenCount()), Watch()]
+    trainer(callbacks=callbacks, accumulate_grad_batches=3).fit(Unrelated(), loader(batches))
+    assert seen == [0, 0, 6, 6, 6, 6, 7]  # the second step is not logged
+
+
+def test_only_logged_steps_read_the_device():
+    """With the sums on the meta device, any read but the exchange's own copy would raise."""
+
+    class Module(toys.Subclassed):
+        device = torch.device("meta")
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+    class ToMeta(lightning.Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, index):
+            outputs["loss"] = outputs["loss"].to("meta")
+            for call in module.chunked_step.calls:
+                call.stats, call.total_weight = call.stats.map(lambda t: t.to("meta")), call.total_weight.to("meta")
+
+        def on_train_end(self, trainer, module):  # or Lightning copies the last values to the host
+            trainer.callback_metrics.clear()
+            trainer.logged_metrics.clear()
+
+    def to_host(tensor):
+        if tensor.is_meta:
+            reads.append(fitted.global_step)
+        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor
+
+    reads, module = [], Module(types=["a", "b"], token_bytes=[1] * 37, global_mean=False)
+    fitted = trainer(log_every_n_steps=3, enable_progress_bar=True)
+    module.trainer = fitted
+    fitted.callbacks.insert(0, ToMeta())
+    with mock.patch.object(torch.Tensor, "cpu", to_host):
+        fitted.fit(module, loader([make_batch()] * 8))
+    assert reads == [1, 3, 6, 8]
+
+
+def test_two_metrics_of_one_name_are_refused():
+    with pytest.raises(ValueError, match="Two metrics would be logged as 'loss'"):
+        MetricsLogger([MeanLoss(), MeanLoss()])

@@ -1,0 +1,134 @@
+"""What shows whether a long run is healthy: its learning rate, gradient norm, tokens and speed."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_chunkce._compat.lightning_logs import withdraw_step_keys
+from lit_chunkce.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
+from lit_chunkce.callbacks.publishing import Exchange, data_parallel_group, is_logged, log_step
+from lit_chunkce.ops.sharding import is_dtensor
+
+
+class ProgressLogger(LearningRateMonitor):
+    """Logs ``train/grad_norm``, ``train/tokens_seen`` and ``train/tokens_per_second``, for any LightningModule.
+
+    It is also Lightning's ``LearningRateMonitor``, so the rates are logged under that callback's keys. The norm is
+    taken before clipping. Tokens are the batches' input positions on all ranks, without those that an
+    ``attention_mask`` hides; their count is saved in checkpoints. The speed leaves validation out.
+
+    Example:
+        >>> callbacks = [ProgressLogger()]  # for Trainer(callbacks=callbacks)
+    """
+
+    def __init__(self) -> None:
+        super().__init__(logging_interval="step")
+        self.tokens_seen = 0  # on all ranks, up to the last logged step
+        self._unlogged: Tensor | int = 0  # on this rank, since then
+        self._ranks = 1
+        self._norm: Tensor | None = None
+        self._first_step = self._batch_index = 0
+        self._since = self._paused_at = 0.0
+        self._keys: set[str] = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        # No collective, since a rank may be saving alone. The other ranks are taken to have seen as much as this one.
+        return {"tokens_seen": self.tokens_seen + int(self._unlogged) * self._ranks}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.tokens_seen, self._unlogged = state_dict["tokens_seen"], 0
+
+    def on_train_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.loggers:  # LearningRateMonitor refuses to run without one
+            super().on_train_start(trainer, *args, **kwargs)
+        self._ranks = dist.get_world_size(data_parallel_group(trainer)) if spans_ranks(trainer) else 1
+        self._first_step, self._since = steps_done(trainer), time.perf_counter()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if trainer.loggers:
+            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        withdraw_step_keys(trainer, self._keys)
+        self._keys, self._norm, self._batch_index = set(), None, batch_idx
+        self._unlogged = self._unlogged + _count_tokens(batch)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if is_logged(trainer, self._batch_index, self._first_step):
+            self._norm = _gradient_norm(trainer, optimizer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if ends_optimizer_step(trainer) and is_logged(trainer, batch_idx, self._first_step):
+            exchange = Exchange(trainer)
+            self.join(exchange)
+            exchange.run()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._paused_at = time.perf_counter()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since += time.perf_counter() - self._paused_at
+
+    def join(self, exchange: Exchange) -> None:
+        """Add this step's values, unless they are logged. ``MetricsLogger`` calls this, to share its collective."""
+        if self._keys:
+            return
+        device = exchange.trainer.strategy.root_device
+        norm = torch.zeros(1, device=device) if self._norm is None else self._norm.float().reshape(1)
+        tokens = torch.zeros(1, dtype=torch.int64, device=device) + self._unlogged
+        module = exchange.trainer.lightning_module
+        exchange.add(tokens, lambda total: self._log_tokens(module, int(total)))
+        exchange.add_floats(norm, lambda total: self._log_norm(module, float(total) / self._ranks))
+
+    def _log_tokens(self, module: LightningModule, tokens: int) -> None:
+        now = time.perf_counter()  # the exchange has waited for the device
+        self.tokens_seen += tokens
+        self._log(module, "train/tokens_seen", self.tokens_seen)
+        self._log(module, "train/tokens_per_second", tokens / (now - self._since))
+        self._unlogged, self._since = 0, now
+
+    def _log_norm(self, module: LightningModule, norm: float) -> None:
+        if self._norm is not None:
+            self._log(module, "train/grad_norm", norm)
+
+    def _log(self, module: LightningModule, key: str, value: float) -> None:
+        self._keys.add(key)
+        log_step(module, key, torch.tensor(value, dtype=torch.float64, device="cpu"))
+
+
+def _count_tokens(batch: Any) -> Tensor | int:
+    """The positions of ``input_ids``, or else of the batch's first tensor."""
+    if isinstance(batch, Tensor):
+        return batch.shape[:2].numel()
+    if isinstance(batch, Mapping) and isinstance(inputs := batch.get("input_ids"), Tensor):
+        mask = batch.get("attention_mask")
+        return mask.ne(0).sum() if isinstance(mask, Tensor) and mask.shape == inputs.shape else inputs.numel()
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
+    return next((_count_tokens(part) for part in parts if isinstance(part, (Tensor, Mapping))), 0)
+
+
+def _gradient_norm(trainer: Trainer, optimizer: Optimizer) -> Tensor | None:
+    """None where the parameters hold no gradients, as under DeepSpeed."""
+    by_mesh: dict[object, list[Tensor]] = {}
+    for group in optimizer.param_groups:
+        for gradient in (parameter.grad for parameter in group["params"] if parameter.grad is not None):
+            values = gradient.coalesce().values() if gradient.is_sparse else gradient
+            by_mesh.setdefault(
+                (getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)), []
+            ).append(values)
+    norms: list[Any] = [torch.nn.utils.get_total_norm(gradients) for gradients in by_mesh.values()]
+    square = torch.zeros((), device=trainer.strategy.root_device)
+    for norm in norms:
+        square = square + (norm.full_tensor() if is_dtensor(norm) else norm).float().square()
+    model: Any = trainer.strategy.model
+    if isinstance(trainer.strategy, FSDPStrategy) and model.sharding_strategy.name != "NO_SHARD":
+        dist.all_reduce(square, group=model.process_group)  # its shards are plain tensors, and a rank may have none
+    elif not norms:
+        return None
+    return square.sqrt()
