@@ -1,4 +1,4 @@
-"""Train one model with the plain and with the chunked loss, and draw the memory of both.
+"""Train one model with the plain and with the chunked loss, and draw the memory within a step of both.
 
 python examples/memory_picture.py docs/memory.png
 """
@@ -26,16 +26,15 @@ def monitored_fit(module_class, tokens, vocab_size, steps):
     monitor = BackwardMemoryMonitor(every_n_steps=1)
     trainer = Trainer(max_epochs=1, devices=1, callbacks=[monitor], logger=False, enable_checkpointing=False)
     trainer.fit(module_class(GPT(vocab_size, heads=1)), DataLoader([(row[:-1], row[1:]) for row in rows]))
-    return monitor.peak_mib, monitor.history  # not the monitor: Lightning gives a callback a reference to the module
+    return monitor.history  # not the monitor: Lightning gives a callback a reference to the module
 
 
 def main(path, tokens=4096, vocab_size=32768, steps=4):
     histories = {}
     for title, module_class in {"Plain loss": PlainLoss, "lit_chunkce": ChunkedLMModule}.items():
         gc.collect()  # a Trainer and its module refer to each other, so the last run's would still count
-        peak, history = monitored_fit(module_class, tokens, vocab_size, steps)
-        histories[f"{title}: peak {peak:,.0f} MiB"] = history
-    plot_memory(histories, path)
+        histories[title] = monitored_fit(module_class, tokens, vocab_size, steps)
+    plot_memory(histories, path, over_steps=False)
     return histories
 
 

@@ -1,4 +1,5 @@
 import csv
+import pickle
 import sys
 
 import lightning
@@ -8,7 +9,7 @@ from lightning.fabric.loggers import CSVLogger
 from lightning.pytorch.profilers import PyTorchProfiler
 
 from lit_chunkce import BackwardMemoryMonitor, ChunkedLMHook
-from lit_chunkce.callbacks.memory import monitor as memory_monitor
+from lit_chunkce.callbacks.memory import recorder
 from lit_chunkce.callbacks.memory.probes import AllocatorProbe
 from tests import toys
 from tests.toys import loader, make_batch, trainer
@@ -36,6 +37,11 @@ class Planted(lightning.LightningModule):
         self.manual_backward(loss)
         self.optimizers().step()
         self.optimizers().zero_grad()
+
+    def validation_step(self, batch):
+        hold(batch[0].item())
+
+    test_step = validation_step
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -68,9 +74,10 @@ def test_accumulation_gives_the_worst_and_unlogged_steps_are_skipped(tmp_path):
     assert (tmp_path / "plots" / "memory.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_an_unusual_spike_is_flagged():
-    with pytest.warns(UserWarning, match=r"spike of 60 MiB at step 3.*\[\(2,\)\]"):
-        trainer(callbacks=[BackwardMemoryMonitor(1)]).fit(Planted(), planted(*[(0, 10)] * 3, (0, 60)))
+@pytest.mark.parametrize(("phase", "sizes"), [("Forward", (128, 10)), ("Backward", (0, 128))])
+def test_an_unusual_spike_is_flagged(phase, sizes):
+    with pytest.warns(UserWarning, match=rf"{phase} memory spike of 128 MiB at step 3.*\[\(2,\)\]"):
+        trainer(callbacks=[BackwardMemoryMonitor(1)]).fit(Planted(), planted(*[(0, 10)] * 3, sizes))
 
 
 @pytest.mark.parametrize(("phase", "sizes"), [("forward", (2**40, 0)), ("backward", (0, 2**40))])
@@ -134,8 +141,87 @@ def test_the_allocator_branch_keeps_the_true_peak_of_unrecorded_steps(monkeypatc
 
     allocator, monitor = Allocator(), BackwardMemoryMonitor(3)
     monkeypatch.setattr(torch, "get_device_module", lambda device: allocator)
-    monkeypatch.setattr(memory_monitor, "choose_probe", lambda device, _: AllocatorProbe(device))
+    monkeypatch.setattr(recorder, "choose_probe", lambda device, _: AllocatorProbe(device))
     trainer(callbacks=[monitor]).fit(Module(), planted(*[(0, 0)] * 3))
     assert [record["backward_spike_mib"] for record in monitor.history] == [30, 40]
     last = monitor.history[-1]
     assert (last["reserved_peak_mib"], last["allocator_retries"], last["run_peak_mib"]) == (280, 3, 900)
+
+
+def test_validation_and_test_are_watched():
+    monitor, module = BackwardMemoryMonitor(), Planted()
+    runner = trainer(callbacks=[monitor], num_sanity_val_steps=0)
+    runner.fit(module, planted((0, 0)), planted((1, 0), (128, 0), (2, 0)))
+    baseline = monitor.history[0]["baseline_mib"]
+    assert runner.callback_metrics["memory/validation_peak_mib"] == pytest.approx(baseline + 128, abs=0.1)
+    assert monitor.peak_mib == pytest.approx(baseline + 128, abs=0.1)
+    runner.test(module, planted((64, 0)), verbose=False)
+    assert runner.callback_metrics["memory/test_peak_mib"] == pytest.approx(baseline + 64, abs=0.1)
+    assert not torch.autograd._profiler_enabled()
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_an_optimizer_that_takes_no_hooks(manual):
+    class Wrapper(torch.optim.Optimizer):  # as DeepSpeed's ZeRO optimizers, it skips Optimizer.__init__
+        def __init__(self, parameters):
+            self.param_groups, self.defaults, self.state = [{"params": list(parameters)}], {}, {}
+
+        def step(self, closure):
+            closure()
+            hold(40)
+
+        def zero_grad(self):
+            pass
+
+    module, monitor = Planted(manual), BackwardMemoryMonitor()
+    module.configure_optimizers = lambda: Wrapper(module.parameters())
+    trainer(callbacks=[monitor]).fit(module, planted((0, 0)))
+    record = monitor.history[0]
+    assert record["optimizer_peak_mib"] - record["baseline_mib"] == pytest.approx(8 + 40, abs=0.1)
+
+
+def test_freeing_older_tensors_prints_no_warning(capfd):
+    module = Planted()
+    module.older = [torch.ones(4) for _ in range(1001)] + [hold(16)]  # torch warns of every thousandth
+    module.on_before_zero_grad = lambda _: module.older.clear()
+    monitor = BackwardMemoryMonitor()
+    trainer(callbacks=[monitor]).fit(module, planted((0, 30)))
+    assert "unknown size" not in capfd.readouterr().err
+    record = monitor.history[0]
+    assert record["backward_peak_mib"] - record["baseline_mib"] == pytest.approx(30 - 16, abs=0.1)
+
+
+def test_it_pickles_after_a_run():
+    monitor = BackwardMemoryMonitor()
+    trainer(callbacks=[monitor]).fit(Planted(), planted((0, 1)))
+    assert pickle.loads(pickle.dumps(monitor)).history == monitor.history
+
+
+def test_refusals(monkeypatch):
+    for arguments in ({"every_n_steps": 0}, {"history_size": 0}, {"spike_factor": 0}):
+        with pytest.raises(ValueError, match=next(iter(arguments))):
+            BackwardMemoryMonitor(**arguments)
+    with pytest.raises(ValueError, match="nothing to plot"):
+        BackwardMemoryMonitor().plot("memory.png")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(RuntimeError, match="needs CUDA"):
+        BackwardMemoryMonitor().save_snapshot("snapshot.pickle")
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(ImportError, match="pip install matplotlib"):
+        BackwardMemoryMonitor(plot_path="memory.png")
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_auto_plot_draws_a_whole_picture_if_it_can(tmp_path, monkeypatch, installed):
+    from matplotlib.image import imread
+
+    if not installed:
+        monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monitor = BackwardMemoryMonitor(1, auto_plot=True)
+    trainer(callbacks=[monitor], default_root_dir=tmp_path).fit(Planted(), planted((0, 5), (0, 9), (0, 1), (0, 2)))
+    assert ["timeline" in record for record in monitor.history] == [False, True, False, True]  # highest, and last
+    assert monitor.plotted == (tmp_path / "memory.png" if installed else None)
+    if installed:
+        pixels = imread(monitor.plotted)
+        assert (pixels[:, [0, -1]] == 1).all()  # nothing runs over an edge
+        assert (pixels[[0, -1]] == 1).all()

@@ -1,1 +1,1 @@
-"""Measuring and drawing the memory of a training step."""
+"""Measuring, drawing and estimating the memory of a training step."""
