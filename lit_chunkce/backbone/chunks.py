@@ -23,11 +23,16 @@ from lit_chunkce._compat.modules import has_values
 
 @dataclass
 class TokenWise:
-    """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``."""
+    """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``.
+
+    With ``overwrite``, backward writes each input's gradient over a copy of that input. That needs a checkpoint
+    around the call, which makes the copy anew for each backward.
+    """
 
     name: str
     function: Callable[..., Tensor]
     owner: nn.Module
+    overwrite: bool = False
 
     def parameters(self) -> list[Tensor]:
         return [parameter for parameter in self.owner.parameters() if parameter.requires_grad]
@@ -46,7 +51,9 @@ def as_one_row(hidden: Tensor) -> Tensor:
 def in_chunks(part: TokenWise, inputs: Sequence[Tensor], chunk_size: int) -> Tensor:
     """``part.function(*inputs)``, with the activations of ``chunk_size`` tokens alive at a time."""
     tensors = (*map(as_one_row, inputs), *part.parameters())
-    output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, len(inputs), _Keep.apply(*tensors), *tensors)
+    count = len(inputs)
+    kept = _Keep.apply(*(x.clone() if part.overwrite else x for x in tensors[:count]), *tensors[count:])
+    output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, count, kept, *tensors)
     return output
 
 
@@ -114,11 +121,17 @@ class _Chunks(torch.autograd.Function):
                 for index, piece in zip(wanted, found, strict=True):
                     if piece is None:
                         continue
-                    if (total := totals[index]) is None:
-                        dtype = piece.dtype if index < count else torch.promote_types(piece.dtype, torch.float32)
-                        total = totals[index] = torch.zeros_like((*inputs, *parameters)[index], dtype=dtype)
-                    (total.narrow(dim, start, length) if index < count else total).add_(piece)
-                del result, found
+                    total = totals[index]
+                    if index < count:
+                        if total is None:
+                            total = inputs[index].detach() if part.overwrite else torch.zeros_like(inputs[index])
+                        total.narrow(dim, start, length).copy_(piece)
+                    elif total is None:
+                        total = piece.to(torch.promote_types(piece.dtype, torch.float32), copy=True)
+                    else:
+                        total.add_(piece)
+                    totals[index] = total
+                del result, found, piece
         return (None,) * 5 + tuple(totals)  # autograd rounds each to its parameter's dtype
 
 

@@ -24,12 +24,23 @@ from lit_chunkce.heads.errors import UnsupportedModelError
 from lit_chunkce.heads.find import is_fsdp_unit
 from lit_chunkce.ops.sharding import is_dtensor
 
-_inside = threading.local()  # .part is True while a chunk runs, so that the parts inside it are not cut again
+_running = threading.local()
+
+
+@contextlib.contextmanager
+def _inside(what: str) -> Iterator[None]:
+    """Notes that this thread is inside a "checkpoint" or a "chunk"."""
+    before = getattr(_running, "inside", None)
+    _running.inside = what
+    try:
+        yield
+    finally:
+        _running.inside = before
 
 
 def smallest_chunk(device: torch.device) -> int:
     """Fewer tokens than this would leave the device's matmuls short of work."""
-    return 256 if device.type == "cpu" else 2048
+    return 128 if device.type == "cpu" else 2048
 
 
 def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -113,7 +124,8 @@ class CheckpointedBlock(Replacement):
 
         def run(hidden: Tensor) -> Any:
             given = [*values[:place], hidden, *values[place + 1 :]]
-            return forward(*given[:count], **dict(zip(names, given[count:], strict=True)))
+            with _inside("checkpoint"):
+                return forward(*given[:count], **dict(zip(names, given[count:], strict=True)))
 
         with offloading(hidden.device) if self.offload else contextlib.nullcontext():
             return checkpoint(run, hidden, use_reentrant=False)
@@ -138,8 +150,8 @@ class ChunkedPart(Replacement):
 
     @torch.compiler.disable
     def _chunked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = self.__wrapped__
-        if getattr(_inside, "part", False):
+        forward, inside = self.__wrapped__, getattr(_running, "inside", None)
+        if inside == "chunk":  # a part of a part
             return forward(*args, **kwargs)
         verdict = self.judge(args, kwargs)
         if verdict.reason is not None:
@@ -147,21 +159,21 @@ class ChunkedPart(Replacement):
             return forward(*args, **kwargs)
         inputs = _tensors(args, kwargs)
         tokens = token_shape(inputs[0]).numel()
-        # By default a chunk's activations and their gradients take about as much room as the part's input.
-        automatic = min(math.ceil(tokens / max(2 * verdict.growth, 4)), 8192)
-        size = self.chunk_size or max(automatic, smallest_chunk(inputs[0].device))
+        # With 32 chunks, a feed-forward layer's activations take about as much room as its input. A chunk with fewer
+        # tokens than the width would spend its time on reading the weights.
+        width = inputs[0].shape[-1]
+        size = self.chunk_size or max(min(math.ceil(tokens / 32), 8192), width, smallest_chunk(inputs[0].device))
         if tokens <= size:
             return forward(*args, **kwargs)
         call = _on_tensors(forward, args, kwargs)
 
         def function(*chunk: Tensor) -> Tensor:
-            _inside.part = True
-            try:
+            with _inside("chunk"):
                 return call(*chunk)
-            finally:
-                _inside.part = False
 
-        return in_chunks(TokenWise(self.name, function, self.module), inputs, size)
+        # The step's peak is in a feed-forward layer's backward. For a norm, the copy would cost what it saves.
+        overwrite = inside == "checkpoint" and verdict.growth > 4
+        return in_chunks(TokenWise(self.name, function, self.module, overwrite), inputs, size)
 
     def judge(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """The verdict for this call. The trial is repeated if the part has changed, as it does with new adapters."""

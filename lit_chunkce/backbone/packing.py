@@ -88,17 +88,22 @@ def packed_call(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     *,
-    head: nn.Module,
     ignore_index: int,
+    chunked: Any = None,
+    head: Any = None,
     label_argument: str | None = None,
 ) -> contextlib.AbstractContextManager[dict[str, Any]]:
     """Gives the ``kwargs`` for one ``model(*args, **kwargs)`` inside, in which ``batch``'s documents stay apart."""
 
     @contextlib.contextmanager
     def context() -> Iterator[dict[str, Any]]:
-        is_seq2seq = getattr(getattr(base_model(model), "config", None), "is_encoder_decoder", False)
-        if not is_seq2seq and (documents := find_documents(batch, ignore_index)) is not None:
-            call, inputs = ModelCall(model, head, label_argument), as_inputs(args, kwargs)
+        documents, base = find_documents(batch, ignore_index), base_model(model)
+        if documents is not None and getattr(getattr(base, "config", None), "is_encoder_decoder", False):
+            if documents.shares_rows:
+                raise _refusal(type(base).__name__, "it has an encoder and a decoder")
+        elif documents is not None:
+            layer = head if chunked is None else head_at(chunked.model, chunked.paths[0])
+            call, inputs = ModelCall(model, layer, label_argument), as_inputs(args, kwargs)
             if (plan := _plan_for(call, batch, inputs, documents)) is not None:
                 with call.applying(plan, documents, inputs) as given:
                     yield as_arguments(given)[1]
@@ -133,9 +138,7 @@ def _plan_for(call: Call, batch: Mapping[str, Any], inputs: Inputs, documents: D
     outcome = outcomes[key]
     if outcome.plan is None:
         if documents.shares_rows:
-            raise UnsupportedModelError(
-                f"Cannot keep the packed documents of {call.name} apart: {outcome.failure}. {_WAYS_OUT}"
-            )
+            raise _refusal(call.name, outcome.failure)
         return None
     if outcome.plan.apart and documents.shares_rows and not outcome.is_reported:
         outcome.is_reported = True
@@ -147,6 +150,10 @@ def _plan_for(call: Call, batch: Mapping[str, Any], inputs: Inputs, documents: D
         )
     is_plain = not (documents.shares_rows or documents.has_padding or outcome.plan.masks or is_sharded(call.model))
     return None if outcome.plan.apart and is_plain else outcome.plan
+
+
+def _refusal(name: str, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"Cannot keep the packed documents of {name} apart: {reason}. {_WAYS_OUT}")
 
 
 class _Untraced:
