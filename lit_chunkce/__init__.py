@@ -3,15 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lit_chunkce.backbone.api import BackboneInfo, backbone_info, chunk_backbone, unchunk_backbone
+from lit_chunkce.backbone.packing import separate_documents
 from lit_chunkce.callbacks.memory.monitor import BackwardMemoryMonitor
 from lit_chunkce.callbacks.memory.plot import plot_memory
 from lit_chunkce.callbacks.metrics_logger import MetricsLogger
+from lit_chunkce.callbacks.progress_logger import ProgressLogger
 from lit_chunkce.callbacks.summary import RunSummary
 from lit_chunkce.fabric import ChunkedLMHook
-from lit_chunkce.heads.api import chunk_head, head_info, logit_chunks, model_distillation, model_logprobs, unchunk_head
+from lit_chunkce.heads.api import chunk_head, head_info, logit_chunks, unchunk_head
 from lit_chunkce.heads.errors import UnsupportedModelError
+from lit_chunkce.heads.forward import HeadInfo
+from lit_chunkce.heads.objectives import model_distillation, model_logprobs
+from lit_chunkce.heads.output import ChunkedLoss, ChunkedOutput, ChunkedTuple
 from lit_chunkce.metrics.accuracy import SequenceAccuracy, TokenAccuracy
 from lit_chunkce.metrics.base import TokenMetric
+from lit_chunkce.metrics.by_position import ByPosition
 from lit_chunkce.metrics.likelihood import (
     BitsPerByte,
     CharacterPerplexity,
@@ -41,13 +48,59 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "GPT", "BackwardMemoryMonitor", "BitsPerByte", "CharacterPerplexity", "ChunkedLMHook", "ChunkedLMMixin",
-    "ChunkedLMModule", "Divergence", "Entropy", "LossOptions", "MeanLoss", "MetricsLogger", "ParallelGPTModule",
-    "PerType", "PerTypeAccuracy", "Perplexity", "PythonTextDataModule", "RunSummary", "SavePretrained",
-    "SequenceAccuracy", "TextDataModule", "TokenAccuracy", "TokenCount", "TokenMetric", "TokenStats",
-    "UnsupportedModelError", "WordPerplexity", "chunk_head", "chunked_cross_entropy", "distillation_loss",
-    "global_mean_scales", "head_info", "kl_estimate", "linear_cross_entropy", "load_pretrained", "logit_chunks",
-    "masked_whiten", "model_distillation", "model_logprobs", "plot_memory", "set_sampling_step", "token_logprobs",
+    "GPT",
+    "BackboneInfo",
+    "BackwardMemoryMonitor",
+    "BitsPerByte",
+    "ByPosition",
+    "CharacterPerplexity",
+    "ChunkedLMHook",
+    "ChunkedLMMixin",
+    "ChunkedLMModule",
+    "ChunkedLoss",
+    "ChunkedOutput",
+    "ChunkedTuple",
+    "Divergence",
+    "Entropy",
+    "HeadInfo",
+    "LossOptions",
+    "MeanLoss",
+    "MetricsLogger",
+    "ParallelGPTModule",
+    "PerType",
+    "PerTypeAccuracy",
+    "Perplexity",
+    "ProgressLogger",
+    "PythonTextDataModule",
+    "RunSummary",
+    "SavePretrained",
+    "SequenceAccuracy",
+    "TextDataModule",
+    "TokenAccuracy",
+    "TokenCount",
+    "TokenMetric",
+    "TokenStats",
+    "UnsupportedModelError",
+    "WordPerplexity",
+    "backbone_info",
+    "chunk_backbone",
+    "chunk_head",
+    "chunked_cross_entropy",
+    "distillation_loss",
+    "global_mean_scales",
+    "head_info",
+    "kl_estimate",
+    "linear_cross_entropy",
+    "load_pretrained",
+    "logit_chunks",
+    "masked_whiten",
+    "model_distillation",
+    "model_logprobs",
+    "plot_memory",
+    "separate_documents",
+    "set_sampling_step",
+    "token_logprobs",
+    "unchunk_backbone",
     "unchunk_head",
 ]  # fmt: skip
 

@@ -2,42 +2,86 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
+from lit_chunkce._compat import private
+from lit_chunkce.backbone import api as backbone
 from lit_chunkce.heads.api import chunk_head, find_chunked
 from lit_chunkce.heads.find import unwrap
-from lit_chunkce.ops.options import LossOptions, check_option_names
+from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
 
 
 class ChunkedLMHook:
     """Hooks the strategy that a Fabric has, so that every model set up afterwards gets ``chunk_head``.
 
     Fabric's callbacks then also get ``on_before_backward``, ``on_after_backward``, ``on_before_optimizer_step`` and
-    ``on_exception``. The arguments are those of ``chunk_head``.
+    ``on_exception``.
+
+    Args:
+        head: The dotted name of the layer or weight that makes the logits, or a list of them. By default it is found.
+        label_argument: For a plain model with its own loss, the parameter that receives its targets.
+        causal: False scores each label at its own position.
+        chunk_backbone: Also give each model ``chunk_backbone``. A dict holds its options.
+        loss_options: As in ``LossOptions``.
+
+    Example:
+        >>> fabric = Fabric(accelerator="cpu", devices=1)
+        >>> hook = ChunkedLMHook(z_loss=1e-4).attach(fabric)
+        >>> model, tokens = fabric.setup(GPT(vocab_size=100)), torch.randint(100, (2, 16))
+        >>> fabric.backward(model(tokens, labels=tokens).loss)
     """
 
+    _backbone: Mapping[str, Any] | None = None
+
     def __init__(
-        self, head: str | None = None, *, label_argument: str | None = None, causal: bool = True, **loss_options: Any
+        self,
+        head: str | Sequence[str] | None = None,
+        *,
+        label_argument: str | None = None,
+        causal: bool = True,
+        chunk_backbone: bool | dict[str, Any] = False,
+        **loss_options: Unpack[LossKeywords],
     ) -> None:
         check_option_names("ChunkedLMHook", loss_options)
         LossOptions(**loss_options)
-        self._arguments = {"head": head, "label_argument": label_argument, "causal": causal, **loss_options}
+        self._backbone = backbone.backbone_options(chunk_backbone)
+        self._arguments: dict[str, Any] = {
+            "head": head,
+            "label_argument": label_argument,
+            "causal": causal,
+            **loss_options,
+        }
         self._skipped: list[weakref.ref[nn.Module]] = []
 
     def skip(self, *models: nn.Module) -> Self:
-        """Leave these models alone, a teacher or a reward model for example."""
+        """Leave these models alone, a teacher or a reward model for example.
+
+        Args:
+            models: Models that are yet to be set up.
+
+        Returns:
+            The hook.
+        """
         self._skipped += [weakref.ref(unwrap(model)) for model in models]
         return self
 
     def attach(self, fabric: Fabric) -> Self:
+        """Hook a Fabric's strategy and precision.
+
+        Args:
+            fabric: One that has set up no model yet.
+
+        Returns:
+            The hook.
+        """
         if not isinstance(fabric, Fabric):
             raise TypeError(f"attach takes a lightning.Fabric, got {type(fabric).__name__}.")
-        if fabric._models_setup:
+        if private(fabric, "_models_setup", "ChunkedLMHook"):
             raise RuntimeError("Attach ChunkedLMHook before fabric.setup(): a model has been set up already.")
         if is_hooked(fabric):
             raise RuntimeError("This Fabric has a ChunkedLMHook already.")
@@ -50,12 +94,16 @@ class ChunkedLMHook:
             raise TypeError("ChunkedLMHook is not a callback. Call ChunkedLMHook().attach(fabric) before the set-up.")
 
     def _prepare(self, model: nn.Module) -> None:
-        if find_chunked(model) is None and not any(unwrap(model) is skipped() for skipped in self._skipped):
-            try:
+        if any(unwrap(model) is skipped() for skipped in self._skipped):
+            return
+        try:
+            if find_chunked(model) is None:
                 chunk_head(model, **self._arguments)
-            except ValueError as error:
-                error.add_note("If this model is not meant to be chunked, call hook.skip(model) before its set-up.")
-                raise
+            if self._backbone is not None:
+                backbone.chunk_backbone(model, **self._backbone)
+        except ValueError as error:
+            error.add_note("If this model is not meant to be chunked, call hook.skip(model) before its set-up.")
+            raise
 
 
 def is_hooked(fabric: Fabric) -> bool:

@@ -1,7 +1,7 @@
 """A LightningModule for language models, with its steps, metrics and optimizer."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -13,9 +13,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from lit_chunkce._validation import check_number
+from lit_chunkce.backbone import api as backbone
+from lit_chunkce.callbacks.coarse_weights import CoarseWeightsWarning
 from lit_chunkce.callbacks.metrics_logger import Metrics, named_metrics
 from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
-from lit_chunkce.heads.find import head_paths
+from lit_chunkce.heads.find import HeadLike, head_paths
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
 from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
@@ -36,13 +38,13 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
 
     Args:
         model: Any model that chunk_head takes.
-        head: The layer that makes the logits, or its dotted name. By default it is found.
+        head: The layer or weight that makes the logits, its dotted name, or a list of them. By default it is found.
         causal: Whether labels are shifted, so that each position predicts the next token.
         types: Names of the dataset types, in the order of type_ids. By default the data module's.
         token_bytes: Each token's length in bytes, for bits per byte. By default the data module's.
         metrics: Metrics to log besides loss, perplexity, accuracy and bits per byte.
         global_mean: Weight all tokens equally across micro-batches and ranks.
-        label_argument: For a plain model with its own loss, the parameter that receives the shifted labels.
+        label_argument: For a plain model with its own loss, the parameter that receives its targets.
         learning_rate: The peak learning rate of AdamW.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
@@ -51,13 +53,24 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         min_lr_ratio: Where the decay ends, as a share of the peak.
         optimizer: Makes another optimizer from the parameters, in place of AdamW.
         lr_scheduler: Makes another schedule from the optimizer. It steps with every optimizer step.
+        chunk_backbone: Checkpoint the blocks, and run their feed-forward parts in chunks. A dict holds the options of
+            the function of that name.
+        attend_across_documents: Let the documents of a packed row see each other.
+        loss_options: As in LossOptions.
+
+    Example:
+        >>> module = ChunkedLMModule(GPT(vocab_size=100), label_smoothing=0.1)
+        >>> module.chunked_loss({"input_ids": torch.randint(100, (2, 16))}).total_weight
+        tensor(30.)
     """
+
+    _pending_backbone: Mapping[str, Any] | None = None  # for a subclass, whose layers come after this constructor
 
     def __init__(
         self,
         model: nn.Module | None = None,
         *,
-        head: str | nn.Module | None = None,
+        head: HeadLike | None = None,
         causal: bool = True,
         types: list[str] | None = None,
         token_bytes: list[int] | Tensor | None = None,
@@ -72,6 +85,8 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         min_lr_ratio: float = 0.1,
         optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        chunk_backbone: bool | dict[str, Any] = False,
+        attend_across_documents: bool = False,
         **loss_options: Unpack[LossKeywords],
     ) -> None:
         super().__init__()
@@ -84,10 +99,17 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             if not isinstance(model, nn.Module):
                 raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
             self.model = model
-            if isinstance(head, nn.Module):  # a name survives the wrapping that strategies do
-                head = head_paths(model, head)[0]
-        self._loss_options = loss_options
-        self.configure_chunked_loss(head=head, causal=causal, global_mean=global_mean, label_argument=label_argument)
+            if head is not None and not all(
+                isinstance(one, str) for one in (head if isinstance(head, (list, tuple)) else [head])
+            ):
+                head = head_paths(model, head)  # names survive the wrapping that strategies do
+        self._pending_backbone = backbone.backbone_options(chunk_backbone)
+        if model is not None:
+            self._prepare_model()
+        self.configure_chunked_loss(
+            head=head, causal=causal, global_mean=global_mean, label_argument=label_argument,
+            attend_across_documents=attend_across_documents, **loss_options,
+        )  # fmt: skip
         self._types = None if types is None else type_names(types)
         self._token_bytes = None if token_bytes is None else byte_table(token_bytes)
         self._metrics = [] if metrics is None else named_metrics(metrics)
@@ -101,7 +123,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return torch.cat(list(self.logit_chunks(*args, **kwargs)), -2) if model is None else model(*args, **kwargs)
 
     def training_step(self, batch: Any, batch_idx: int = 0) -> Tensor:
-        return self.chunked_loss(batch).loss  # type: ignore[no-any-return]
+        return self.chunked_loss(batch).loss
 
     def validation_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> dict[str, Any]:
         out = self.chunked_loss(batch)
@@ -111,7 +133,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return ChunkedLMModule.validation_step(self, batch)
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> TokenStats:
-        return self.chunked_loss(batch).stats  # type: ignore[no-any-return]
+        return self.chunked_loss(batch).stats
 
     def configure_optimizers(self) -> Any:
         make_optimizer, make_scheduler = self._factories
@@ -146,10 +168,16 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         if has_model and type(self) is ChunkedLMModule and "model" not in self._modules:
             raise ValueError("A checkpoint has the model's weights only. Use load_from_checkpoint(path, model=model).")
 
+    def _prepare_model(self) -> None:
+        if self._pending_backbone is not None:
+            model = self._language_model()
+            backbone.chunk_backbone(self if model is None else model, **self._pending_backbone)
+            self._pending_backbone = None
+
     def _new_record(self) -> StepRecord:
         extra_stats = tuple({name for _, metric in self._metrics for name in metric.extra_stats})
         logged = LoggedMetrics(self._types, self._token_bytes, self._metrics)
         return replace(super()._new_record(), extra_stats=extra_stats, logged=logged)
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [*super()._callback_types(), ModuleLogger, *MODULE_CALLBACKS]
+        return [*super()._callback_types(), ModuleLogger, CoarseWeightsWarning, *MODULE_CALLBACKS]

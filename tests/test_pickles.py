@@ -1,5 +1,6 @@
 """Objects that release 0.1.0 pickled name its private paths and attributes. They must load, and compute the same."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def test_a_chunked_model(objects, expected):
     out = model(ids, labels=ids)
     out.loss.backward()
     assert_close((out.loss, model.embedding.weight.grad), (expected["loss"], expected["gradient"]))
-    assert_close(vars(out.stats), vars(objects["stats"]))
+    assert_close(dataclasses.astuple(out.stats), dataclasses.astuple(objects["stats"]))
     assert_close(objects["output"].loss, expected["loss"])
     assert_close(model(ids), lc.unchunk_head(model)(ids))
 

@@ -1,188 +1,220 @@
-"""The public functions on models."""
+"""The public functions that chunk a model's head, undo that, and look at it."""
 
+import functools
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce._compat.capture import inside_autograd_function, remove_pre_hook
 from lit_chunkce._validation import check_integer
+from lit_chunkce.heads.call import ModelRequest
+from lit_chunkce.heads.capture.expression import compute, flat, grid, sources, with_options
+from lit_chunkce.heads.capture.heads import lazy_heads
+from lit_chunkce.heads.capture.view import View, join_views
 from lit_chunkce.heads.errors import unsupported
-from lit_chunkce.heads.find import base_model, head_at, head_paths, is_under_fsdp, unwrap
-from lit_chunkce.heads.forward import REQUEST, ChunkedForward, HeadInfo, Request
-from lit_chunkce.heads.output import placeholders_in
-from lit_chunkce.heads.overrides import evaluating, forward_replaced
-from lit_chunkce.heads.placeholder import Placeholder
-from lit_chunkce.heads.stand_in import standing_in
-from lit_chunkce.heads.steps import replay
-from lit_chunkce.heads.task import OpenHead
-from lit_chunkce.heads.ties import find_ties
-from lit_chunkce.ops.options import LossOptions, check_option_names
+from lit_chunkce.heads.find import HeadLike, base_model, find_ties, head_candidates, unwrap
+from lit_chunkce.heads.forward import ChunkedForward, HeadInfo, installed_forward, routed_to
+from lit_chunkce.heads.output import lazy_logits_in
+from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def chunk_head(
     model: Model,
-    head: str | nn.Module | None = None,
+    head: HeadLike | None = None,
     *,
     label_argument: str | None = None,
     causal: bool = True,
-    **loss_options: Any,
+    **loss_options: Unpack[LossKeywords],
 ) -> Model:
     """From now on, ``model(input_ids, labels=labels)`` gives ``.loss`` and ``.stats`` and builds no logits.
 
-    The model is changed in place, and keeps its parameters and state_dict keys. Calls without labels are untouched.
+    The model keeps its parameters and state_dict keys. Calls without labels give logits as before.
 
     Args:
-        model: A Hugging Face model, or any module that returns logits or takes their ``F.cross_entropy``.
-        head: The layer that makes the logits, or its dotted name. By default it is found.
-        label_argument: For a plain model with its own loss, the parameter that receives the shifted labels.
+        model: A Hugging Face model, or any module that returns logits [..., V] or takes their cross-entropy.
+        head: The layer that makes the logits, a weight or embedding that the model multiplies by, the dotted name of
+            either, or a list of them. By default it is found.
+        label_argument: For a plain model with its own loss, the parameter that receives its targets.
         causal: False scores each label at its own position, whatever the model's code would do.
         loss_options: As in ``LossOptions``.
+
+    Returns:
+        The same model, changed in place.
+
+    Example:
+        >>> model = chunk_head(GPT(vocab_size=100))
+        >>> tokens = torch.randint(100, (2, 16))
+        >>> out = model(tokens, labels=tokens)
+        >>> out.loss.shape, out.stats.nll.shape
+        (torch.Size([]), torch.Size([2, 16]))
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
     check_option_names("chunk_head", loss_options)
     core = unwrap(model)
-    forward = ChunkedForward(core, head_paths(core, head), LossOptions(**loss_options), label_argument, causal)
+    old = installed_forward(core)
+    previous = core.__dict__.get("forward") if old is None else old.previous
+    forward = ChunkedForward(
+        core, head_candidates(core, head), LossOptions(**loss_options), label_argument, causal, previous
+    )
     forward.ties = find_ties(core)
-    for part in core.modules():
-        if part is not core and _installed_forward(part) is not None:
-            unchunk_head(part)
-    core.__dict__["forward"] = forward
+    unchunk_head(core)
+    if old is not None and installed_forward(core) is old:  # another library's wrapper holds it
+        old.__dict__.update(forward.__dict__)
+        forward = old
+    else:
+        core.__dict__["forward"] = forward
+    core.register_forward_pre_hook(forward.name_owner, with_kwargs=True)
     return model
 
 
 def unchunk_head(model: Model) -> Model:
-    """Undo ``chunk_head``."""
+    """Undo ``chunk_head``, on the model and on any model inside it.
+
+    Args:
+        model: A chunked model. Any other is left as it is.
+
+    Returns:
+        The same model, whose calls with labels build logits again.
+    """
     for part in model.modules():
-        if (forward := _installed_forward(part)) is not None:
+        if (forward := installed_forward(part)) is None:
+            continue
+        remove_pre_hook(part, forward.name_owner)
+        if part.__dict__["forward"] is not forward:
+            forward.active = False
+        elif forward.previous is None:
             del part.__dict__["forward"]
-            if forward.previous is not None:
-                part.__dict__["forward"] = forward.previous
+        else:
+            part.__dict__["forward"] = forward.previous
     return model
 
 
 def head_info(model: nn.Module) -> HeadInfo:
-    """Which layer is the head of a chunked model, and which pass its last call took."""
-    info: HeadInfo | None = getattr(getattr(model, "chunked_step", None), "head", None)  # a module with the mixin
-    return info or _require_chunked(model).info
+    """Which layer is the head, and which pass its last call took.
 
+    Args:
+        model: A chunked model, or a ``ChunkedLMModule`` that has scored a batch.
 
-def model_logprobs(
-    model: nn.Module,
-    *args: Any,
-    temperature: float = 1.0,
-    return_entropy: bool = False,
-    banned: Tensor | None = None,
-    **kwargs: Any,
-) -> Any:
-    """``token_logprobs`` for a chunked model, lined up with the labels. Other arguments go to the model."""
-    _require_chunked(model, kwargs)
-    out = model(*args, **kwargs, **{REQUEST: Request(temperature=temperature, entropy=return_entropy, banned=banned)})
-    return (out.logprobs, out.entropy) if return_entropy else out.logprobs
-
-
-def model_distillation(
-    student: nn.Module,
-    teacher: nn.Module,
-    *args: Any,
-    divergence: str = "forward_kl",
-    temperature: float = 1.0,
-    jsd_weight: float = 0.5,
-    hard_label_weight: float = 0.0,
-    banned: Tensor | None = None,
-    **kwargs: Any,
-) -> Any:
-    """``distillation_loss`` for a chunked student and any teacher. Both models get the other arguments.
-
-    Returns the student's output, with ``.loss`` and ``.stats``.
+    Returns:
+        The head's ``name``, and its ``last_pass``: "fast", "recomputed", or None before the first.
     """
-    chunked = _require_chunked(student, kwargs)
-    opened = open_teacher(teacher, chunked, args, kwargs)
-    distillation = {
-        "divergence": divergence, "temperature": temperature, "jsd_weight": jsd_weight,
-        "hard_label_weight": hard_label_weight,
-    }  # fmt: skip
-    return student(*args, **kwargs, **{REQUEST: Request(teacher=opened, distillation=distillation, banned=banned)})
-
-
-def open_teacher(teacher: nn.Module, student: ChunkedForward | None, args: Any, kwargs: dict[str, Any]) -> OpenHead:
-    """Run a teacher up to its head, without dropout."""
-    core, request = unwrap(teacher), Request(capture=True, capture_copies=is_under_fsdp(teacher))
-    forward = find_chunked(teacher)
-    if forward is None:
-        same_kind = student is not None and type(student.model) is type(core)
-        label_argument = student.label_argument if student is not None and same_kind else None
-        forward = ChunkedForward(core, head_paths(core, None), LossOptions(), label_argument, causal=True)
-    with torch.no_grad(), evaluating(teacher), forward_replaced(forward.model, forward):
-        teacher(*args, **kwargs, **{REQUEST: request})
-    assert request.captured is not None
-    return request.captured
+    info: HeadInfo | None = getattr(getattr(model, "chunked_step", None), "head", None)
+    return info or require_chunked(model).info
 
 
 def logit_chunks(
-    model: nn.Module, input_ids: Tensor, chunk_size: int = 128, *, head: str | nn.Module | None = None, **kwargs: Any
+    model: nn.Module, input_ids: Tensor, chunk_size: int = 128, *, head: HeadLike | None = None, **kwargs: Any
 ) -> Iterator[Tensor]:
-    """Run the model up to its head once, and yield its final logits for ``chunk_size`` positions at a time."""
-    return chunks_of(model, head, (input_ids,), kwargs, chunk_size)
+    """Run the model up to its head once, and make its logits a few positions at a time.
 
+    Args:
+        model: Any model that ``chunk_head`` takes, chunked or not.
+        input_ids: [..., T].
+        chunk_size: Positions in a chunk.
+        head: As for ``chunk_head``.
+        kwargs: Go to the model.
 
-def chunks_of(model: nn.Module, head: Any, args: Any, kwargs: dict[str, Any], chunk_size: int) -> Iterator[Tensor]:
-    check_integer("chunk_size", chunk_size, low=1)
+    Returns:
+        An iterator over the final logits, each [..., chunk_size, V]. The last chunk may be shorter.
+    """
     chunked = find_chunked(model)
-    core = unwrap(model) if chunked is None or head is not None else chunked.model
-    paths = head_paths(core, head) if chunked is None or head is not None else chunked.paths
-    caught: list[Placeholder] = []
+    if chunked is None or head is not None:
+        core = unwrap(model) if chunked is None else chunked.model
+        options, argument = (chunked.options, chunked.label_argument) if chunked else (LossOptions(), None)
+        chunked = ChunkedForward(core, head_candidates(core, head), options, argument, causal=True)
+    return chunks_of(model, chunked, (input_ids,), kwargs, chunk_size)
 
-    def on_loss(logits: Placeholder, *_: Any, **__: Any) -> Tensor:
-        caught.append(logits)
-        return torch.zeros((), device=logits.recording.device)
 
-    if chunked is not None and chunked.label_argument is not None:  # without targets it may score one position only
+class _LogitsOnly:
+    """The reader for ``logit_chunks``. It keeps the logits that a loss is given, and gives the model zeros."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.differentiates, self.in_function = name, torch.is_grad_enabled(), inside_autograd_function()
+        self.scored: list[View] = []
+
+    def cross_entropy(self, view: View, target: Tensor, reduction: str = "mean", **_: Any) -> Tensor:
+        self.scored.append(view)
+        return torch.zeros(target.shape if reduction == "none" else (), device=view.device)
+
+    def label_logprobs(self, view: View, labels: Tensor) -> Tensor:
+        return self.cross_entropy(view, labels, "none")
+
+    def logsumexp(self, view: View) -> Tensor:
+        return torch.zeros(view.rows.shape, device=view.device)
+
+    def argmax(self, view: View) -> Tensor:
+        return self.logsumexp(view).long()
+
+
+def chunks_of(
+    model: nn.Module,
+    chunked: ChunkedForward,
+    args: Any,
+    kwargs: dict[str, Any],
+    chunk_size: int,
+    options: LossOptions | None = None,
+) -> Iterator[Tensor]:
+    check_integer("chunk_size", chunk_size, low=1)
+    if chunked.label_argument is not None:  # without targets it may score one position only
         kwargs = {chunked.label_argument: args[0] if args else kwargs["input_ids"], **kwargs}
-    with standing_in(core, paths, on_loss), forward_replaced(core, chunked.__wrapped__ if chunked else core.forward):
-        found = placeholders_in(model(*args, **kwargs))
-    if not found and not caught:
-        raise unsupported(type(core).__name__, "it does not return its head's logits.")
-    recording = (found or caught)[0].recording
-    layer, hidden = head_at(core, paths[0]), recording.hidden.reshape(-1, recording.hidden.shape[-1])
-    rows = (
-        recording.rows if found else torch.arange(len(hidden), device=hidden.device).view(recording.hidden.shape[:-1])
-    )
-    options = chunked.options if chunked else LossOptions()
+    name, guesses = type(chunked.model).__name__, [chunked.paths, *chunked.other_guesses]
+    errors: list[ValueError] = []
+    for paths in guesses:
+        reader = _LogitsOnly(name)
+        try:
+            with (
+                routed_to(chunked.model, lambda own, args, kwargs: own(*args, **kwargs)),
+                lazy_heads(chunked.model, paths, reader),
+            ):
+                output = model(*args, **kwargs)
+            break
+        except ValueError as error:
+            errors.append(error)
+    else:
+        raise errors[0]
+
+    views = [logits.view_ for logits in lazy_logits_in(output)]
+    if isinstance(output, list) and len(views) > 1:  # chunks along the sequence
+        views = [join_views(views, torch.cat, views[0].rows.ndim - 1) or views[0]]
+    view = (views or reader.scored or _no_logits(name))[0].pruned()
+    if len(view.parts) > 1:
+        raise unsupported(name, "it stacks the logits of several heads. Name one of them with head=.")
+    logits = with_options(view.parts[0], options or chunked.options)
+    rows = view.rows if views else torch.arange(grid(logits).numel(), device=view.rows.device).view(grid(logits))
 
     def logits_at(positions: Tensor) -> Tensor:
-        with recording.autocast():
-            return apply_options(replay(recording.steps, layer(hidden[positions])), options)
+        chunk = compute(logits, {source: flat(source.hidden)[positions.flatten()] for source in sources(logits)})
+        chunk = view.log_sign * chunk.log_softmax(-1) if view.log_sign and views else chunk
+        return chunk.view(*positions.shape, -1)  # type: ignore[no-any-return]
 
-    return (logits_at(positions) for positions in rows.split(chunk_size, -1))
-
-
-def apply_options(logits: Tensor, options: LossOptions) -> Tensor:
-    """The logits as the loss sees them."""
-    logits = logits[..., : options.vocab_size]
-    if options.logit_scale != 1:
-        logits = logits * options.logit_scale
-    return options.softcap * torch.tanh(logits / options.softcap) if options.softcap else logits
+    return map(logits_at, rows.split(chunk_size, -1))
 
 
-def _installed_forward(module: nn.Module) -> ChunkedForward | None:
-    forward = module.__dict__.get("forward")
-    return forward if isinstance(forward, ChunkedForward) else None
+def _no_logits(name: str) -> NoReturn:
+    raise unsupported(name, "it does not return its head's logits.")
 
 
 def find_chunked(model: nn.Module) -> ChunkedForward | None:
     """The chunked forward of the model, or of the one that PEFT wraps."""
-    return _installed_forward(unwrap(model)) or _installed_forward(base_model(model))
+    found = (installed_forward(unwrap(model)), installed_forward(base_model(model)))
+    return next((forward for forward in found if forward is not None and forward.active), None)
 
 
-def _require_chunked(model: nn.Module, kwargs: dict[str, Any] | None = None) -> ChunkedForward:
-    forward = find_chunked(model)
-    if forward is None:
+def require_chunked(model: nn.Module) -> ChunkedForward:
+    if (forward := find_chunked(model)) is None:
         raise ValueError(f"{type(unwrap(model)).__name__} is not chunked. Call chunk_head(model) first.")
-    names = ("labels", "shift_labels", forward.label_argument)
-    if kwargs is not None and all(kwargs.get(name) is None for name in names if name):
-        raise ValueError("Give labels= or shift_labels=: they say which tokens to score.")
     return forward
+
+
+@torch.compiler.disable(recursive=False)
+def ask(model: nn.Module, chunked: ChunkedForward, asked: ModelRequest, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the model, through its wrappers, and have its head answer this request. ``kwargs`` hold the labels."""
+    if all(kwargs.get(name) is None for name in ("labels", "shift_labels", chunked.label_argument) if name):
+        raise ValueError("Give labels= or shift_labels=: they say which tokens to score.")
+    with routed_to(chunked.model, functools.partial(chunked.score, asked)):
+        return model(*args, **kwargs)

@@ -2,7 +2,11 @@
 
 
 class UnsupportedModelError(ValueError):
-    """The model does something that needs the whole logits. Nothing ever falls back to building them."""
+    """The model does something that needs its whole logits. The message says what, and what to write instead."""
+
+
+class HeadNotUsed(UnsupportedModelError):
+    """What was taken for the head made no logits."""
 
 
 def unsupported(model_name: str, reason: str) -> UnsupportedModelError:

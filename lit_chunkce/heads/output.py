@@ -5,11 +5,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from lit_chunkce.heads.placeholder import Placeholder
-from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce._compat.capture import register_container
+from lit_chunkce.heads.capture.logits import LazyLogits
+from lit_chunkce.heads.errors import unsupported
+from lit_chunkce.ops.stats import TokenStats, present_fields
 
 _NONE_IF_ABSENT = ("logits", "aux_loss", "past_key_values", "cache", "hidden_states", "attentions")
 
@@ -59,6 +61,80 @@ class ChunkedTuple:
         return self.outputs[index]
 
 
+class ChunkedLoss(Tensor):
+    """For a model that returns a bare loss: that tensor, which can also be read as a ``ChunkedOutput``."""
+
+    stats: TokenStats
+    total_weight: Tensor
+    logits = None
+
+    @classmethod
+    def of(cls, loss: Tensor, stats: TokenStats, total_weight: Tensor) -> "ChunkedLoss":
+        result = loss.as_subclass(cls)
+        result.stats, result.total_weight = stats, total_weight
+        return result
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = Tensor.__torch_function__(func, (Tensor,), args, kwargs)
+        # Wrappers cast and clone a model's output. Any other result is a plain tensor.
+        if func in (Tensor.to, Tensor.float, Tensor.clone) and isinstance(args[0], cls) and result is not args[0]:
+            return cls.of(result, args[0].stats, args[0].total_weight)
+        return result
+
+    @property
+    def loss(self) -> Tensor:
+        return self.as_subclass(Tensor)
+
+    @loss.setter
+    def loss(self, value: Tensor) -> None:
+        self.copy_(value)
+
+    def keys(self) -> tuple[str, ...]:
+        return ("loss", "stats", "total_weight")
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, getattr(self, name)) for name in self.keys()]
+
+    def values(self) -> list[Any]:  # type: ignore[override]
+        return [value for _, value in self.items()]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return dict(self.items()).get(name, default)
+
+    def __contains__(self, item: Any, /) -> bool:
+        return item in self.keys() if isinstance(item, str) else super().__contains__(item)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return dict(self.items())[key]
+        return self.values()[key] if type(key) in (int, slice) and not self.ndim else super().__getitem__(key)
+
+
+class OutputStats(TokenStats, Mapping[str, Any]):
+    """``TokenStats`` that are a mapping too, because that is what other trainers can gather, pad and join."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            args, kwargs = (), dict(args[0])
+        super().__init__(*args, **kwargs)
+        if isinstance(self.predictions, np.ndarray):
+            # Batches of different lengths were padded with -100, which as a bool is true.
+            self.mask = self.mask & (self.predictions >= 0)
+            for name, value in self.items():
+                if value.dtype.kind == "f":
+                    setattr(self, name, np.where(self.mask, value, 0))
+
+    def __getitem__(self, name: str) -> Any:
+        return present_fields(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(present_fields(self))
+
+    def __len__(self) -> int:
+        return len(present_fields(self))
+
+
 def named_parts(output: Any) -> dict[str, Any] | None:
     if isinstance(output, Mapping):
         return dict(output)
@@ -69,12 +145,12 @@ def named_parts(output: Any) -> dict[str, Any] | None:
     return None
 
 
-def placeholders_in(output: Any) -> list[Placeholder]:
-    if isinstance(output, Placeholder):
+def lazy_logits_in(output: Any) -> list[LazyLogits]:
+    if isinstance(output, LazyLogits):
         return [output]
     named = named_parts(output)
     parts = named.values() if named is not None else output if isinstance(output, (tuple, list)) else ()
-    return [found for part in parts for found in placeholders_in(part)]
+    return [found for part in parts for found in lazy_logits_in(part)]
 
 
 def own_loss(output: Any) -> Any:
@@ -82,17 +158,42 @@ def own_loss(output: Any) -> Any:
     if (named := named_parts(output)) is not None:
         return named.get("loss")
     if isinstance(output, (tuple, list)):
-        return next((part for part in output if isinstance(part, Tensor) and part.numel() == 1), None)
-    return output if isinstance(output, Tensor) else None
+        return next((part for part in output if _is_real(part) and part.numel() == 1), None)
+    return output if _is_real(output) else None
+
+
+def loss_among(name: str, outputs: Any, ours: Tensor) -> Any:
+    """A tuple does not name its loss. It is the one part that was computed from ``ours``, the cross-entropy."""
+    parts = [part for part in outputs if _is_real(part) and part.numel() == ours.numel()]
+    if len(parts) > 1 and ours.grad_fn is not None:
+        parts = [part for part in parts if _depends_on(part, ours)]
+        if len(parts) != 1:
+            raise unsupported(name, "it is unclear which of its outputs is the loss. Return a dict with 'loss'.")
+    return next((part for part in parts if part is ours), parts[0] if parts else None)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, LazyLogits)
+
+
+def _depends_on(result: Tensor, source: Tensor) -> bool:
+    pending: list[Any] = [result.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) is source.grad_fn:
+            return True
+        if node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def build_output(output: Any, loss: Tensor, stats: TokenStats, total_weight: Tensor) -> ChunkedOutput | ChunkedTuple:
+    stats = OutputStats(present_fields(stats))
     if isinstance(output, (tuple, list)) and not hasattr(output, "_fields"):
-        return ChunkedTuple(
-            loss, stats, total_weight, tuple(None if placeholders_in(part) else part for part in output)
-        )
+        return ChunkedTuple(loss, stats, total_weight, tuple(None if lazy_logits_in(part) else part for part in output))
     named = named_parts(output) or {}
-    others = {name: part for name, part in named.items() if part is not None and not placeholders_in(part)}
+    others = {name: part for name, part in named.items() if part is not None and not lazy_logits_in(part)}
     return ChunkedOutput({"loss": loss} | others | {"loss": loss, "stats": stats, "total_weight": total_weight})
 
 
@@ -106,8 +207,13 @@ def _unflatten_tuple(values: Iterable[Any], absent: list[bool]) -> ChunkedTuple:
     return ChunkedTuple(next(parts), next(parts), next(parts), tuple(None if gap else next(parts) for gap in absent))
 
 
-pytree.register_pytree_node(ChunkedTuple, _flatten_tuple, _unflatten_tuple)
-pytree.register_pytree_node(
+register_container(
+    OutputStats,
+    lambda stats: (list(stats.values()), list(stats)),
+    lambda values, names: OutputStats(**dict(zip(names, values, strict=True))),
+)
+register_container(ChunkedTuple, _flatten_tuple, _unflatten_tuple)
+register_container(
     ChunkedOutput,
     lambda output: (list(output.values()), list(output)),
     lambda values, names: ChunkedOutput(zip(names, values, strict=True)),

@@ -1,134 +1,133 @@
-"""The pass for any other head: its own forward, a chunk at a time, run again in backward."""
+"""The pass for logits that the fast pass cannot fold: computed a chunk at a time, and again in backward."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from lit_chunkce.heads.overrides import evaluating
-from lit_chunkce.heads.task import OpenHead, Task, as_request, as_teacher
+from lit_chunkce._compat.capture import has_values, version_of
+from lit_chunkce.heads.capture.expression import Expression, Opaque, Source, compute, constants, flat, sources
 from lit_chunkce.ops import checks
-from lit_chunkce.ops.engine.device import DEVICES
+from lit_chunkce.ops.engine.plan import DEVICES
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.options import LossOptions, budget_bytes
-from lit_chunkce.ops.request import Head, Result, Targets
+from lit_chunkce.ops.request import Head, Request, Result, Targets
 from lit_chunkce.ops.score import score
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 
-_COPIES = 6  # chunks of logits alive at once in a head like LoRA's, and in its backward
-_tokenwise_heads: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_COPIES = 6  # chunks of logits alive at once in a head like DoRA's, and in its backward
 
 
-def score_by_recomputing(module: nn.Module, head: OpenHead, labels: Tensor, options: LossOptions, task: Task) -> Result:
-    checks.check_labels(labels, task.token_weights)
-    flat_labels = labels.reshape(-1).long()
-    weights = None if task.token_weights is None else task.token_weights.reshape(-1)
-    counts = (flat_labels != options.ignore_index) & (True if weights is None else weights != 0)
-    if options.static_shapes:
-        index = torch.arange(counts.shape[0], device=counts.device)
-    else:
-        index = counts.nonzero()[:, 0]
-        if options.reduction == "mean" and weights is not None and (weights[index] < 0).any():
-            raise ValueError(f"Negative token_weights need reduction='sum' or 'none', got {float(weights.min())}.")
-        if index.shape[0] == 0:  # run one ignored token, so that the head's parameters still get gradients
-            index = counts.new_zeros(min(1, counts.shape[0]), dtype=torch.int64)
+def score_by_recomputing(logits: Expression, targets: Targets, request: Request, teacher: Expression | None) -> Result:
+    checks.check_labels(targets.labels, targets.token_weights)
+    options, shape = request.options, targets.labels.shape
+    students, teachers = sources(logits), [] if teacher is None else sources(teacher)
+    index, counts = _visited_tokens(targets, options, students[0].vocab)
+    size = _chunk_size(options, students[0])
 
-    def visited(hidden: Tensor) -> Tensor:
-        return hidden.reshape(-1, hidden.shape[-1])[index].masked_fill(~counts[index, None], 0)
+    def in_chunks(values: Tensor | None) -> Any:
+        if values is None:
+            return [None] * len(index.split(size))
+        return values.reshape(shape.numel(), *values.shape[len(shape) :])[index].split(size)
 
-    def logits_of(source: OpenHead, hidden: Tensor) -> Tensor:
-        return source.project(hidden[(None,) * (source.hidden.ndim - 2)]).reshape(hidden.shape[0], -1)
+    def hidden_chunks(source: Source) -> tuple[Tensor, ...]:  # an ignored token may hold NaN
+        return flat(source.hidden)[index].masked_fill(~counts[index, None], 0).split(size)  # type: ignore[no-any-return]
 
-    sums = _float32_sums(module)
-    per_chunk = replace(options, reduction="none")
+    tensors = [tensor for expression in (logits, teacher) if expression is not None for tensor in constants(expression)]
+    versions, sums = [version_of(tensor) for tensor in tensors], _float32_sums(constants(logits))
+    # The labels are checked already, so no chunk has to wait for the device.
+    exact = replace(options, reduction="none", static_shapes=True, gradient_tolerance=0.0)
+    per_chunk = replace(request, options=exact)
 
-    def score_chunk(hidden: Tensor, teacher_hidden: Tensor | None, rows: Tensor) -> Result:
-        teacher = None
-        with _uncached_autocast(hidden.device.type):
-            if task.teacher is not None and teacher_hidden is not None:
-                with torch.no_grad():
-                    linear = task.teacher.linear
-                    taught = Head(logits_of(task.teacher, teacher_hidden)) if linear is None else linear
-                teacher = as_teacher(task.teacher, taught._replace(hidden=teacher_hidden) if linear else taught, task)
-            with _summing_into(sums):
-                logits = logits_of(head, hidden)
-        if logits.shape[-1] != head.words:
-            raise ValueError(f"The head gave {logits.shape[-1]} words, not {head.words}. Set its out_features.")
-        return score(
-            Head(logits), Targets(flat_labels[rows], None if weights is None else weights[rows]),
-            as_request(task, per_chunk), teacher,
-        )  # fmt: skip
+    def summed_in_float32(tensor: Tensor) -> Tensor:
+        return _reroute(tensor.detach(), sums[id(tensor)]) if id(tensor) in sums else tensor
 
-    size = _chunk_size(options, head)
-    teacher_parts = (
-        [None] * len(index.split(size)) if task.teacher is None else visited(task.teacher.hidden).split(size)
+    def score_chunk(chunk: Targets, *hidden: Tensor) -> Result:
+        if versions != [version_of(tensor) for tensor in tensors]:
+            raise RuntimeError(
+                "A tensor of the head that is needed for gradient computation has been modified by an inplace "
+                "operation since the forward."
+            )
+        taught = None
+        if teacher is not None:
+            with torch.no_grad():
+                taught = Head(compute(teacher, dict(zip(teachers, hidden[len(students) :], strict=True))))
+        own = compute(logits, dict(zip(students, hidden, strict=False)), summed_in_float32)
+        return score(Head(own), chunk, per_chunk, taught)
+
+    per_token = [in_chunks(values) for values in targets.per_token]
+    fields = zip(
+        *map(in_chunks, (targets.labels, targets.token_weights, targets.indices, targets.probabilities)), strict=True
     )
-    results = [
-        checkpoint(score_chunk, *chunk, use_reentrant=False) if torch.is_grad_enabled() else score_chunk(*chunk)
-        for chunk in zip(visited(head.hidden).split(size), teacher_parts, index.split(size), strict=True)
+    chunks = [
+        Targets(labels, weights, tuple(values[place] for values in per_token), indices, probabilities)
+        for place, (labels, weights, indices, probabilities) in enumerate(fields)
     ]
-    return _join(results, index, labels, options, task.entropy)
+    results = [
+        checkpoint(score_chunk, *arguments, use_reentrant=False) if torch.is_grad_enabled() else score_chunk(*arguments)
+        for arguments in zip(chunks, *map(hidden_chunks, students + teachers), strict=True)
+    ]
+    return _join(results, index, targets.labels, request)
 
 
-def is_tokenwise(module: nn.Module, head: OpenHead) -> bool:
-    """Whether a token's logits ignore the other tokens, as chunking needs. Each head is tried once."""
-    if module in _tokenwise_heads:
-        return True
-    hidden = head.hidden
-    shape = (*[2] * (hidden.ndim - 1), hidden.shape[-1])
-    first, second = (torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(hidden) for seed in (0, 1))
-    token = (-1,) * (hidden.ndim - 1)
-    second[token] = first[token]
-    if any(isinstance(part, nn.modules.batchnorm._BatchNorm) and part.training for part in module.modules()):
-        return False
-    with torch.no_grad(), evaluating(module), _uncached_autocast(hidden.device.type):
-        one, other = head.project(first)[token].float(), head.project(second)[token].float()
-    one, other = (logits.where(logits.abs() < 1e30, 0) for logits in (one, other))
-    if (one - other).norm() > 1e-3 * one.norm():
-        return False
-    _tokenwise_heads.add(module)
-    return True
+def _visited_tokens(targets: Targets, options: LossOptions, vocab: int) -> tuple[Tensor, Tensor]:
+    """The places of the tokens to score, and which tokens count. This is the pass's one wait for the device."""
+    labels = targets.labels.reshape(-1).long()
+    weights = torch.ones_like(labels) if targets.token_weights is None else targets.token_weights.reshape(-1)
+    counts = (labels != options.ignore_index) & (weights != 0)
+    if options.static_shapes or not has_values(labels):
+        return torch.arange(len(labels), device=labels.device), counts
+    vocab = min(vocab, options.vocab_size or vocab)
+    odd = (counts & ((labels < 0) | (labels >= vocab) | ~(weights.isfinite() & (weights > 0)))).sum()
+    if options.class_weights is not None:
+        by_class = torch.as_tensor(options.class_weights, device=labels.device)
+        odd = odd + (~(by_class.isfinite() & (by_class >= 0))).sum()
+    count, odd = torch.stack([counts.sum(), odd]).tolist()
+    if odd:  # the usual pass says what is wrong, if anything is
+        zeros = torch.zeros((), device=labels.device).expand(*targets.labels.shape, vocab)
+        score(Head(zeros), Targets(*targets[:2]), Request("loss", options, stats=False))
+    # With no token that counts, run an ignored one, so that the head's parameters still get gradients.
+    return torch.argsort((~counts).to(torch.uint8), stable=True)[: max(count, 1)], counts
 
 
-def _chunk_size(options: LossOptions, head: OpenHead) -> int:
+def _chunk_size(options: LossOptions, source: Source) -> int:
     if options.chunk_size and not options.memory_budget:
         return options.chunk_size
-    device = DEVICES["cpu" if head.hidden.device.type == "cpu" else "accelerator"]
+    device = DEVICES["cpu" if source.hidden.device.type == "cpu" else "accelerator"]
     budget = budget_bytes(options.memory_budget) or 2 * device.budget
-    per_token = _COPIES * head.words * max(4, head.hidden.dtype.itemsize)
-    if budget < per_token:
-        raise ValueError(f"memory_budget={budget} bytes is too small: this head needs at least {per_token} bytes.")
-    return min(budget // per_token, options.chunk_size or device.max_rows)
+    multiple = source.row_multiple if isinstance(source, Opaque) else 1
+    least = multiple * _COPIES * source.vocab * max(4, source.hidden.dtype.itemsize)
+    if budget < least:
+        raise ValueError(f"memory_budget={budget} bytes is too small: this head needs at least {least} bytes.")
+    return min(budget // least * multiple, options.chunk_size or device.max_rows)
 
 
-def _join(results: list[Result], index: Tensor, labels: Tensor, options: LossOptions, entropy: bool) -> Result:
-    def spread(values: Tensor, fill: int = 0) -> Tensor:
-        return values.new_full((labels.numel(),), fill).index_copy(0, index, values).view(labels.shape)
+def _join(results: list[Result], index: Tensor, labels: Tensor, request: Request) -> Result:
+    options = request.options
 
-    losses = torch.cat([result.value for result in results])
+    def spread(values: Tensor, fill: float = 0) -> Tensor:
+        whole = values.new_full((labels.numel(), *values.shape[1:]), fill).index_copy(0, index, values)
+        return whole.view((*labels.shape, *values.shape[1:]))
+
+    def field(name: str, fill: float = 0) -> Any:
+        parts = [getattr(result, name) for result in results]
+        return None if parts[0] is None else spread(torch.cat(parts), fill)
+
     total = torch.stack([result.total_weight for result in results]).sum()
-    loss = spread(losses) if options.reduction == "none" else losses.sum()
-    if options.reduction == "mean":
-        loss = loss * total.reciprocal().masked_fill(total == 0, 0)
-    fields = present_fields(join_stats([result.stats for result in results if result.stats is not None]))
-    stats = TokenStats(
-        **{name: spread(value, masked_value(name, options.ignore_index)) for name, value in fields.items()}
-    )
-    stats.labels = labels.long()
-    entropies = [result.entropy for result in results if result.entropy is not None]
-    return Result(loss, total, stats, spread(torch.cat(entropies)) if entropy else None)
-
-
-def _uncached_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    """With autocast's cache, the chunks would share one cast of each weight, and sum its gradient in bfloat16."""
-    if not torch.is_autocast_enabled(device):
-        return contextlib.nullcontext()
-    return torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False)
+    value = field("value", -torch.inf if request.mode == "top_logprobs" else 0)
+    if request.mode not in ("logprobs", "top_logprobs") and options.reduction != "none":
+        value = value.sum() * (total.reciprocal().masked_fill(total == 0, 0) if options.reduction == "mean" else 1)
+    stats = None
+    if request.stats:
+        found = present_fields(join_stats([result.stats for result in results if result.stats is not None]))
+        stats = TokenStats(
+            **{name: spread(part, masked_value(name, options.ignore_index)) for name, part in found.items()}
+        )
+        stats.labels = labels.long()
+    return Result(value, total, stats, field("entropy"), field("logsumexp"), field("indices", options.ignore_index))
 
 
 class _Reroute(torch.autograd.Function):
@@ -147,23 +146,10 @@ class _Reroute(torch.autograd.Function):
 _reroute: Callable[[Tensor, Tensor], Tensor] = _Reroute.apply
 
 
-def _float32_sums(module: nn.Module) -> dict[tuple[nn.Module, str], Tensor]:
-    """For each half-precision parameter, an empty float32 stand-in where autograd adds up the chunks' gradients."""
+def _float32_sums(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """For each trained half-precision tensor, a float32 stand-in, where autograd adds up the chunks' gradients."""
     return {
-        (owner, name): _reroute(parameter.new_zeros((), dtype=torch.float32).expand(parameter.shape), parameter)
-        for owner in module.modules()
-        for name, parameter in owner._parameters.items()
-        if parameter is not None and parameter.requires_grad and parameter.dtype.itemsize < 4
+        id(tensor): _reroute(tensor.new_zeros((), dtype=torch.float32).expand(tensor.shape), tensor)
+        for tensor in tensors
+        if tensor.requires_grad and tensor.dtype.itemsize < 4
     }
-
-
-@contextlib.contextmanager
-def _summing_into(sums: dict[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
-    originals: dict[tuple[Any, str], Any] = {(owner, name): owner._parameters[name] for owner, name in sums}
-    try:
-        for (owner, name), parameter in originals.items():
-            owner._parameters[name] = _reroute(parameter.detach(), sums[owner, name])
-        yield
-    finally:
-        for (owner, name), parameter in originals.items():
-            owner._parameters[name] = parameter

@@ -1,150 +1,250 @@
-"""Call the real head exactly once, with the pass as its forward and the loss as its output.
+"""Run one pass over an expression for the logits.
 
-Sharding hooks on the head then gather its weight and reduce its gradient, as they do in any other call.
+1. If the expression holds a call of a head module, that module is called now, once. Its forward is the pass, and its
+   output the loss. So sharding hooks gather its weight and reduce its gradient as they do in any other call.
+2. Inside, the call is opened: replaced by the matmuls that the head's own forward would do.
+3. If the whole folds into a ``Head``, the fast pass takes it. Anything else is recomputed a chunk at a time.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce.heads.column_parallel import first_copy, replicate
-from lit_chunkce.heads.eager import eager
+from lit_chunkce._compat.capture import (
+    forward_hooks,
+    has_values,
+    is_checkpoint_wrapper,
+    is_fsdp_unit,
+    shallow_copy,
+    version_of,
+)
+from lit_chunkce.heads.capture.expression import (
+    Expression,
+    HeadCall,
+    Opaque,
+    Product,
+    check_unchanged,
+    grid,
+    sources,
+    substitute,
+    with_options,
+)
+from lit_chunkce.heads.capture.fold import fold, rescales
+from lit_chunkce.heads.capture.products import is_plain_weight
+from lit_chunkce.heads.capture.routing import overriding, plain_type
 from lit_chunkce.heads.errors import unsupported
-from lit_chunkce.heads.find import is_fsdp_unit, output_width, unwrap
-from lit_chunkce.heads.overrides import forward_replaced, hooks_only_looking
-from lit_chunkce.heads.recompute import is_tokenwise, score_by_recomputing
-from lit_chunkce.heads.steps import Folded, Step, fold, replay, rescales
-from lit_chunkce.heads.task import OpenHead, Task, as_request, as_teacher
-from lit_chunkce.ops.request import Head, Result, Targets
+from lit_chunkce.heads.find import unwrap
+from lit_chunkce.heads.probe import probe, record
+from lit_chunkce.heads.recompute import score_by_recomputing
+from lit_chunkce.ops.request import Request, Result, Targets
 from lit_chunkce.ops.score import score
 from lit_chunkce.ops.sharding import is_dtensor
 
-
-@dataclass
-class HeadRun:
-    result: Result | None = None
-    captured: OpenHead | None = None
-    kind: str = "fast"
+_DIFFERENTIABLE = ("value", "entropy", "logsumexp")
 
 
-@eager
+class HeadRun(NamedTuple):
+    result: Result
+    kind: str  # "fast" or "recomputed"
+    captured: Expression | None = None  # in the mode "capture": the final logits, with no call left in them
+
+
 def run_head(
-    model_name: str, head: nn.Module, hidden: Tensor, steps: tuple[Step, ...], labels: Tensor, task: Task
+    name: str,
+    logits: Expression,
+    targets: Targets,
+    request: Request,
+    teacher: Expression | None = None,
+    copy: bool = False,
 ) -> HeadRun:
-    """``labels`` and the task's token weights line up with ``hidden``. ``steps`` follow the head in the model."""
-    core, run = unwrap(head), HeadRun()
-    own_forward = core.forward
-    is_linear = getattr(own_forward, "__func__", None) is nn.Linear.forward
-    if rescales(steps) and (task.options.softcap is not None or task.options.logit_scale != 1):
-        raise unsupported(model_name, "it scales or caps its logits itself, so give neither logit_scale nor softcap.")
-    if "_checkpoint_wrapped_module" in {name for wrapper in head.modules() for name in wrapper._modules}:
-        raise unsupported(model_name, "its head is wrapped for activation checkpointing, which chunking replaces.")
-    replicated: list[bool] = []
+    """``targets`` line up with the logits' tokens. With ``copy``, a capture keeps weights that FSDP will free."""
+    check_unchanged(logits)
+    if rescales(logits) and (request.options.softcap is not None or request.options.logit_scale != 1):
+        raise unsupported(name, "it scales or caps its logits itself, so give neither logit_scale nor softcap.")
+    if teacher is not None and grid(teacher) != grid(logits):
+        raise ValueError(
+            f"{name} has hidden states for {tuple(grid(logits))} tokens, and its teacher for {tuple(grid(teacher))}."
+        )
+    call = next((source for source in sources(logits) if isinstance(source, HeadCall)), None)
+    if call is None:
+        return _score(name, logits, targets, request, teacher, copy)
 
-    def forward(hidden: Tensor) -> Any:
-        opened = _open(model_name, core, own_forward, is_linear, hidden, steps)
-        run.kind = "fast" if opened.linear and (task.teacher is None or task.teacher.linear) else "recomputed"
-        if task.capture:
-            run.captured = _capture(model_name, opened, task)
-            values = torch.zeros((), device=hidden.device)
-        else:
-            run.result = result = _score(model_name, core, opened, labels, task)
-            values = result.value if result.entropy is None else torch.stack([result.value, result.entropy])
-        replicated.append(is_dtensor(hidden))
-        return replicate(values, hidden) if is_dtensor(hidden) else values
+    head, core = call.module, unwrap(call.module)
+    if call.state.has_changed():
+        raise unsupported(name, "it changes its head between calling it and taking the loss. Take the loss first.")
+    if any(map(is_checkpoint_wrapper, head.modules())):
+        raise unsupported(name, "its head is wrapped for activation checkpointing, which chunking replaces. Unwrap it.")
+    own_forward, runs = core.forward, []
 
-    with forward_replaced(core, forward), hooks_only_looking(model_name, {head, core}):
-        output = head(hidden)
+    @torch.compiler.disable
+    def forward(hidden: Tensor) -> Tensor:
+        opened = _open(name, core, own_forward, hidden, call)
+        whole = substitute(logits, lambda source: opened if source is call else source)
+        run = _score(name, whole, targets, request, teacher, copy)
+        runs.append((run, is_dtensor(hidden)))
+        packed = _pack(run.result)
+        return _replicate(packed, hidden) if is_dtensor(hidden) else packed
 
-    if not replicated:
-        raise unsupported(model_name, "calling its head does not run the head's forward.")
-    if replicated[0]:
-        output = first_copy(output)
-    if run.result is not None:
-        loss, entropy = (output, None) if run.result.entropy is None else output
-        run.result = run.result._replace(value=loss, entropy=entropy)
-    return run
+    with (
+        call.autocast(),
+        overriding(head, hooks=_only_looking(name, head)),
+        overriding(core, forward=forward, hooks=None if head is core else _only_looking(name, core)),
+    ):
+        output = plain_type(head).__call__(head, call.hidden)
+    call.state.accept()
+    if len(runs) != 1:
+        raise unsupported(name, "calling its head does not run the head's forward once. Name a later layer with head=.")
+    run, replicated = runs[0]
+    return run._replace(result=_unpack(_first_copy(output) if replicated else output, run.result))
 
 
-def _open(
-    model_name: str, core: Any, forward: Callable[..., Any], is_linear: bool, hidden: Tensor, steps: tuple[Step, ...]
-) -> OpenHead:
-    def project(states: Tensor) -> Tensor:
-        return replay(steps, forward(states))
-
-    words = output_width(core) or 0
-    kept = min([words, *(step.args[1] for step in steps if step.name == "keep_words")])
-    weight = core.weight if is_linear else None
-    if weight is not None and (weight.ndim != 2 or (is_dtensor(weight) and not is_dtensor(hidden))):
+def _open(name: str, core: Any, forward: Callable[..., Any], hidden: Tensor, call: HeadCall) -> Expression:
+    if getattr(forward, "__func__", None) is nn.Linear.forward:
+        weight = core.weight  # read once: a parametrization computes it at each read
+        if weight.ndim != 2 or is_plain_weight(weight):
+            return Product(hidden, call.vocab, call.autocast_dtype, weight, core.bias)
+    if is_dtensor(hidden) or any(map(is_dtensor, core.parameters())):
+        if (recorded := record(name, forward, hidden, call.vocab)) is None:
+            raise unsupported(name, "a head that is sharded during its forward must be a plain linear layer.")
+        return recorded
+    if any(is_fsdp_unit(part) for part in core.modules() if part is not core):
+        raise unsupported(name, "parts of its head are FSDP units, which would gather once a chunk. Wrap it whole.")
+    verdict = probe(name, core, hidden, call.vocab)
+    if verdict.recordable and (recorded := record(name, forward, hidden, call.vocab)) is not None:
+        return recorded
+    if verdict.changes_itself:
         raise unsupported(
-            model_name,
+            name, "its head updates its buffers at each call, and would for each chunk. Put it in eval mode."
+        )
+    # Backward runs the head again, and must find it as it is now.
+    return Opaque(
+        hidden, call.vocab, call.autocast_dtype, shallow_copy(core, plain_type), hidden.ndim, verdict.row_multiple
+    )
+
+
+def _score(
+    name: str, logits: Expression, targets: Targets, request: Request, teacher: Expression | None, copy: bool
+) -> HeadRun:
+    parts = sources(logits)
+    products = [part for part in parts if isinstance(part, Product)]
+    if any(part.weight.ndim != 2 or (is_dtensor(part.weight) and not is_dtensor(part.hidden)) for part in products):
+        raise unsupported(
+            name,
             "its weight is still sharded when the loss is computed. With FSDP, make the head a unit of its own, "
             "group it with a tied embedding, or leave it in the unit whose forward computes the loss.",
         )
-    folded = fold(steps, words)
-    plain_weight = type(weight) in (Tensor, nn.Parameter) or is_dtensor(weight)
-    if (
-        weight is not None
-        and plain_weight
-        and folded is not None
-        and not (is_dtensor(weight) and folded.bias is not None)
-    ):
-        bias = core.bias
-        if folded.bias is not None:
-            bias = (folded.bias if bias is None else folded.bias + bias).to(weight)
-        return OpenHead(hidden, kept, project, Head(hidden, weight, bias), folded)
+    device = parts[0].hidden.device
+    if request.mode == "capture":
+        if copy and len(products) < len(parts):
+            raise unsupported(name, "under FSDP a teacher's head must be a linear layer, with or without LoRA.")
+        nothing = torch.zeros((), device=device)
+        logits = substitute(logits, _with_own_weights) if copy else logits
+        return HeadRun(Result(nothing, nothing), "fast", with_options(logits, request.options))
 
-    if is_dtensor(hidden) or any(is_dtensor(parameter) for parameter in core.parameters()):
-        raise unsupported(model_name, "a head that is sharded during its forward must be a plain linear layer.")
-    if any(is_fsdp_unit(part) for part in core.modules() if part is not core):
-        raise unsupported(
-            model_name, "parts of its head are FSDP units, which would gather once a chunk. Wrap it whole."
-        )
-    opened = OpenHead(hidden, kept, project, None, Folded())
-    if not is_tokenwise(core, opened):
-        raise unsupported(model_name, "its head mixes tokens, so chunks would change the result. Name a later layer.")
-    return opened
+    # The head may be on another device than the batch, and options do not move with a model.
+    targets = Targets(*(_to(device, field) for field in targets))
+    if isinstance(weights := request.options.class_weights, Tensor) and weights.device != device:
+        request = replace(request, options=replace(request.options, class_weights=_to(device, weights)))
+    head, taught = fold(logits), None if teacher is None else fold(teacher)
+    if head is not None and (teacher is None or taught is not None):
+        with max(parts, key=lambda part: part.hidden.shape[-1]).autocast():
+            return HeadRun(score(head, targets, request, taught), "fast")
+    if any(is_dtensor(part.hidden) for part in (*parts, *(sources(teacher) if teacher else ()))):
+        raise unsupported(name, "with a sharded vocabulary, a head and its teacher's must be plain linear layers.")
+    return HeadRun(score_by_recomputing(logits, targets, request, teacher), "recomputed")
 
 
-def _score(model_name: str, core: nn.Module, head: OpenHead, labels: Tensor, task: Task) -> Result:
-    teacher, options = task.teacher, task.options
-    if head.hidden.shape[:-1] != labels.shape or (teacher and teacher.hidden.shape[:-1] != labels.shape):
-        shapes = [tuple(source.hidden.shape) for source in (head, teacher) if source]
-        raise ValueError(f"{model_name}: hidden states of shape {shapes} do not match labels of {tuple(labels.shape)}.")
-    if isinstance(options.class_weights, Tensor):  # options are no part of the model, so they did not move with it
-        options = replace(options, class_weights=options.class_weights.to(labels.device, non_blocking=True))
-    linear = head.linear if teacher is None or teacher.linear else None
-    if linear is not None:
-        folded = _with_options(head.folded, task)
-        options = replace(options, logit_scale=folded.scale, softcap=folded.softcap, vocab_size=folded.vocab_size)
-    elif is_dtensor(head.hidden):
-        raise unsupported(model_name, "with a sharded vocabulary, the teacher's head must be a plain linear layer.")
-    if task.temperature is not None:
-        options = replace(options, reduction="none")
-    if linear is None:
-        return score_by_recomputing(core, head, labels, options, task)
-    return score(
-        linear, Targets(labels, task.token_weights), as_request(task, options),
-        teacher=as_teacher(teacher, teacher.linear, task) if teacher and teacher.linear else None,
-    )  # fmt: skip
+def _to(device: torch.device, value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_to(device, item) for item in value)
+    return None if value is None else value.to(device)
 
 
-def _with_options(folded: Folded, task: Task) -> Folded:
-    """At most one of the two has a scale or softcap."""
-    options = task.options
-    sizes = [size for size in (folded.vocab_size, options.vocab_size) if size]
-    return Folded(folded.scale * options.logit_scale, folded.softcap or options.softcap, None, min(sizes, default=None))
+def _with_own_weights(source: Product) -> Product:
+    bias = None if source.bias is None else source.bias.detach().clone()
+    return replace(source, weight=source.weight.detach().clone(), bias=bias)
 
 
-def _capture(model_name: str, head: OpenHead, task: Task) -> OpenHead:
-    head.folded = _with_options(head.folded, task)
-    if task.capture_copies and head.linear is None:
-        raise unsupported(model_name, "under FSDP a teacher's head must be a plain linear layer.")
-    if task.capture_copies and head.linear is not None:
-        hidden, weight, bias = head.linear[:3]
-        weight, bias = (None if part is None else part.detach().clone() for part in (weight, bias))
-        head.linear = Head(hidden, weight, bias)
-    return head
+def _only_looking(name: str, module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The module's forward hooks. One that means to change the logits would change the loss instead, and is refused."""
+
+    def guarded(hook: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            output = arguments[-1]
+            version, returned = version_of(output), hook(*arguments)
+            if version != version_of(output) or not (returned is None or _is_alias(returned, output)):
+                raise unsupported(name, "a hook on its head changes the head's output. Do that in the model's forward.")
+            return returned
+
+        return call
+
+    def lays_out(hook: Any) -> bool:  # PyTorch's sharding casts and redistributes the output
+        return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed")
+
+    return {key: hook if lays_out(hook) else guarded(hook) for key, hook in forward_hooks(module).items()}
+
+
+def _is_alias(returned: Any, output: Tensor) -> bool:
+    """DeepSpeed's hooks return the same values through a node of their own, to learn when backward gets there."""
+    if returned is output:
+        return True
+    comparable = type(returned) is type(output) is Tensor and has_values(output)
+    return comparable and returned.is_set_to(output) and returned.requires_grad == output.requires_grad
+
+
+def _pack(result: Result) -> Tensor:
+    """All that has a gradient, as the one tensor that hooks expect from a head."""
+    parts = [part for name in _DIFFERENTIABLE if (part := getattr(result, name)) is not None]
+    packed: Tensor = parts[0] if len(parts) == 1 else torch.cat([part.flatten() for part in parts])
+    if packed.is_inference():  # it has no version that would show a hook's change
+        with torch.inference_mode(False):
+            return packed.clone()
+    return packed
+
+
+def _unpack(packed: Tensor, like: Result) -> Result:
+    parts = {name: part for name in _DIFFERENTIABLE if (part := getattr(like, name)) is not None}
+    if len(parts) == 1:
+        return like._replace(value=packed)
+    pieces = zip(parts.items(), packed.split([part.numel() for part in parts.values()]), strict=True)
+    return like._replace(**{name: piece.view(part.shape).clone() for (name, part), piece in pieces})
+
+
+# A column-parallel head has an output hook that shards or gathers the last dimension. The loss gets through it as one
+# copy for each rank. Every copy carries the whole gradient, so the copies' gradients are not added.
+
+
+def _replicate(values: Tensor, like: Any) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = like.device_mesh
+    copies = _Copies.apply(values, mesh.size())  # type: ignore[no-untyped-call]
+    return DTensor.from_local(copies, mesh, [Replicate()], run_check=False)
+
+
+def _first_copy(output: Any) -> Any:
+    return _First.apply(output.to_local() if is_dtensor(output) else output)  # type: ignore[no-untyped-call]
+
+
+class _Copies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, count: int) -> Tensor:
+        return values[..., None].expand(*values.shape, count).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override, unused-ignore]
+        return gradient[..., 0], None
+
+
+class _First(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, copies: Tensor) -> Tensor:
+        ctx.shape = copies.shape
+        return copies[..., 0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
+        return gradient[..., None].expand(ctx.shape).contiguous()

@@ -1,29 +1,32 @@
-"""Score a batch with a LightningModule's model, or with its ``hidden_states`` and its head."""
+"""Put a request to a LightningModule's model, or to its ``hidden_states`` and its head."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_chunkce.heads.api import find_chunked
-from lit_chunkce.heads.eager import eager
-from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
-from lit_chunkce.heads.forward import REQUEST, ChunkedForward, Request
-from lit_chunkce.heads.labels import BATCH_ONLY, batch_labels
-from lit_chunkce.heads.overrides import forward_replaced
-from lit_chunkce.heads.placeholder import Placeholder
-from lit_chunkce.heads.session import Session
-from lit_chunkce.heads.stand_in import StandIn
-from lit_chunkce.heads.task import Task
-from lit_chunkce.ops.options import LossOptions
+from lit_chunkce._compat.capture import has_hooks
+from lit_chunkce.backbone.packing import packed_call, packed_hidden_states
+from lit_chunkce.heads.call import ModelCall, ModelRequest, output_of
+from lit_chunkce.heads.capture.heads import lazy_heads
+from lit_chunkce.heads.capture.routing import overriding
+from lit_chunkce.heads.conventions import Conventions, Handover
+from lit_chunkce.heads.find import HeadLike, base_model, head_paths, output_width, part_at, unwrap
+from lit_chunkce.heads.forward import ChunkedForward, HeadInfo
+from lit_chunkce.heads.labels import BATCH_ONLY, Alignment, batch_labels
+from lit_chunkce.ops.request import Head, Targets
+from lit_chunkce.ops.score import score
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _NOT_FOR_THE_MODEL = ("labels", "shift_labels", "token_weights")
 
 
-def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The batch's fields that the model's forward can take."""
+def model_arguments(model: nn.Module, batch: Mapping[str, Any], apart: bool) -> Arguments:
+    """The batch's fields that the model's forward can take. ``apart`` says that documents must not see each other."""
     base = base_model(model)
     parameters = inspect.signature(type(base).forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -35,85 +38,146 @@ def model_arguments(model: nn.Module, batch: Mapping[str, Any]) -> tuple[tuple[A
     }
     if "use_cache" in parameters or (takes_any and hasattr(getattr(base, "config", None), "use_cache")):
         kwargs.setdefault("use_cache", False)  # with a cache, transformers lets attention cross packed documents
+    if not apart and getattr(parameters.get("position_ids"), "default", None) is not inspect.Parameter.empty:
+        kwargs.pop("position_ids", None)  # a model that has them masks by them
     if "input_ids" in parameters or "input_ids" not in batch:
         return (), kwargs
     kwargs.pop("input_ids", None)
     return (batch["input_ids"],), kwargs
 
 
-def label_arguments(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> dict[str, Tensor]:
+def label_arguments(batch: Mapping[str, Any], causal: bool, ignore_index: int, apart: bool) -> dict[str, Tensor]:
     labels, needs_shift = batch_labels(batch, causal, ignore_index)
+    positions = batch.get("position_ids")
+    if (
+        apart
+        and needs_shift
+        and isinstance(positions, Tensor)
+        and positions.shape[-1] == labels.shape[-1]
+        and positions.ndim <= labels.ndim
+    ):
+        labels = labels.long().masked_fill(positions == 0, ignore_index)  # no document predicts the next one's start
     return {"labels" if needs_shift else "shift_labels": labels}
 
 
-def chunked_forward(model: nn.Module, head: Any, label_argument: str | None, options: dict[str, Any]) -> ChunkedForward:
-    """A forward for ``model`` that is not installed. What ``chunk_head`` was told holds unless overridden."""
-    core, installed = unwrap(model), find_chunked(model)
-    if installed is None:
-        return ChunkedForward(core, head_paths(core, head), LossOptions(**options), label_argument, causal=True)
-    paths = installed.paths if head is None else head_paths(installed.model, head)
-    merged = replace(installed.options, **options)
-    forward = ChunkedForward(
-        installed.model, paths, merged, label_argument or installed.label_argument, installed.causal
-    )
-    forward.info = installed.info
-    return forward
+def keeping_apart(
+    model: nn.Module,
+    chunked: ChunkedForward,
+    batch: Mapping[str, Any],
+    arguments: Arguments,
+    ignore_index: int,
+    apart: bool,
+) -> contextlib.AbstractContextManager[dict[str, Any]]:
+    """Gives the keyword arguments for one call of the model inside."""
+    if not apart:
+        return contextlib.nullcontext(arguments[1])
+    return packed_call(model, batch, *arguments, ignore_index=ignore_index, chunked=chunked)
 
 
-def score_with_model(
-    model: nn.Module, forward: ChunkedForward, batch: Mapping[str, Any], causal: bool, task_fields: dict[str, Any]
-) -> Any:
-    core = forward.model
-    config = getattr(core, "config", None)
-    is_seq2seq = getattr(config, "is_encoder_decoder", False)
+def must_shift(model: nn.Module, batch: Mapping[str, Any]) -> bool:
+    """Some causal models expect shifted labels. With unshifted ones they would learn to copy their input."""
+    core = base_model(model)
     has_labels = batch.get("labels") is not None or batch.get("shift_labels") is not None
-    if is_seq2seq and not has_labels:
+    if not has_labels and is_seq2seq(core):
         raise ValueError(f"{type(core).__name__} is an encoder-decoder model, so its batches need 'labels'.")
-    # Some causal models expect shifted labels. With unshifted ones they would learn to copy their input.
-    force_shift = not has_labels or type(base_model(core)).__name__.endswith("ForCausalLM")
-    request = Request(force_shift=force_shift, **task_fields)
-    args, kwargs = model_arguments(model, batch)
-    kwargs |= label_arguments(batch, causal, task_fields["options"].ignore_index)
-    with forward_replaced(core, forward):
-        return model(*args, **kwargs, **{REQUEST: request})
+    return not has_labels or type(core).__name__.endswith("ForCausalLM")
 
 
-@eager
-def score_hidden_states(
-    name: str, head: nn.Module, hidden: Tensor, batch: Mapping[str, Any], causal: bool, task: Task
-) -> tuple[Session, Tensor | None]:
+def is_seq2seq(model: nn.Module) -> bool:
+    return bool(getattr(getattr(base_model(model), "config", None), "is_encoder_decoder", False))
+
+
+def hidden_states_of(module: Any, batch: Mapping[str, Any], ignore_index: int, apart: bool) -> Tensor:
+    # Finding the documents breaks a compiled graph, so there it is done only for batches with positions.
+    if apart and (batch.get("position_ids") is not None or not torch.compiler.is_compiling()):
+        hidden = packed_hidden_states(module, module.hidden_states, batch, ignore_index=ignore_index)
+    else:
+        hidden = module.hidden_states(batch)
     if not isinstance(hidden, Tensor):
-        raise TypeError(f"{name}.hidden_states must return a tensor, got {type(hidden).__name__}.")
-    labels, needs_shift = batch_labels(batch, causal, task.options.ignore_index)
-    if hidden.shape[:-1] != labels.shape:
-        raise ValueError(f"{name}.hidden_states gave shape {tuple(hidden.shape)} for labels of {tuple(labels.shape)}.")
-    session = Session(name, head, task, labels, needs_shift, source="caller")
-    logits: Placeholder = StandIn(head, name, session.cross_entropy).forward(hidden)
-    return session, session.finish(logits)
+        raise TypeError(f"{type(module).__name__}.hidden_states must return a tensor, got {type(hidden).__name__}.")
+    return hidden
 
 
-def own_head(module: nn.Module, head: str | nn.Module | None) -> nn.Module:
-    """The head beside ``hidden_states``. No forward would show a wrong guess, so there is little guessing."""
+def score_hidden_states(
+    module: nn.Module, info: HeadInfo, hidden: Tensor, labels: dict[str, Tensor], asked: ModelRequest
+) -> Any:
+    """``info`` names the module's head, and learns which pass it took."""
+    given, needs_shift = labels.get("labels", labels.get("shift_labels")), "labels" in labels
+    assert given is not None
+    if hidden.shape[:-1] != given.shape:
+        raise ValueError(
+            f"{type(module).__name__}.hidden_states gave shape {tuple(hidden.shape)} "
+            f"for labels of {tuple(given.shape)}."
+        )
+    head, request = part_at(module, info.name), asked.request
+    info.vocab_size = output_width(head)
+    simple = asked.teacher is None and request.mode in ("loss", "logprobs")
+    if not (torch.compiler.is_compiling() and simple and _is_bare(head)):
+        return _score_through_head(module, info, hidden, given, needs_shift, asked)
+
+    # Nothing has to run around this head, so it can be part of one compiled graph.
+    alignment, weights = Alignment(needs_shift), asked.data.token_weights
+    targets = Targets(
+        alignment.to_hidden(given.long(), request.options.ignore_index),
+        None if weights is None else alignment.to_hidden(weights, 0),
+    )
+    result = score(
+        Head(hidden, head) if isinstance(head, Tensor) else Head(hidden, head.weight, head.bias), targets, request
+    )
+    info.last_pass = "fast"
+    return output_of(
+        result, alignment, request, None, alignment.to_labels(result.value) if result.value.ndim else result.value
+    )
+
+
+def _is_bare(head: nn.Module | Tensor) -> bool:
+    if isinstance(head, Tensor):
+        return type(head) is nn.Parameter
+    return type(head) is nn.Linear and not has_hooks(head) and "forward" not in head.__dict__ and _is_bare(head.weight)
+
+
+@torch.compiler.disable(reason="only a plain nn.Linear without hooks, or a bare weight, can be compiled with its loss")
+def _score_through_head(
+    module: nn.Module, info: HeadInfo, hidden: Tensor, labels: Tensor, needs_shift: bool, asked: ModelRequest
+) -> Any:
+    ignored, head = asked.request.options.ignore_index, part_at(module, info.name)
+    call = ModelCall(type(module).__name__, asked, Handover(labels, needs_shift, "none", Conventions(ignored), ignored))
+    with lazy_heads(module, (info.name,), call):
+        logits = logits_of(head, hidden)
+    output = call.finish(logits)
+    info.last_pass = call.kind
+    return output
+
+
+def logits_of(head: nn.Module | Tensor, hidden: Tensor) -> Tensor:
+    return F.linear(hidden, head) if isinstance(head, Tensor) else head(hidden)
+
+
+def own_head(module: nn.Module, head: HeadLike | None) -> str:
+    """The path of the head beside ``hidden_states``. No forward would show a wrong guess, so little is guessed."""
+    children = dict(module.named_children())
+    if head is None and "lm_head" in children:
+        return "lm_head"
     if head is not None:
-        return head_at(module, head_paths(module, head)[0])
-    if "lm_head" in module._modules:
-        return head_at(module, "lm_head")
-    linear = [name for name, child in module.named_children() if isinstance(unwrap(child), nn.Linear)]
-    named = [path for path, _ in module.named_modules() if path.endswith(".lm_head")]
-    if len(linear) + len(named) != 1:
-        raise ValueError(f"{type(module).__name__} has no lm_head. Name the layer that makes the logits with head=.")
-    return head_at(module, linear[0]) if linear else module.get_submodule(named[0])
+        paths = list(head_paths(module, head))
+    else:
+        paths = [name for name, child in children.items() if isinstance(unwrap(child), nn.Linear)]
+        paths += [path for path, _ in module.named_modules() if path.endswith(".lm_head")]
+    if len(paths) != 1:
+        raise ValueError(
+            f"{type(module).__name__} has no lm_head. Name the one layer that makes the logits with head=."
+        )
+    return paths[0]
 
 
-def inside_root_unit(module: Any, function: Callable[[], Any]) -> Any:
+@torch.compiler.disable(recursive=False)
+def inside_own_forward(module: nn.Module, function: Callable[[], Any]) -> Any:
     """If FSDP2 shards the LightningModule itself, its parameters are whole only inside its forward."""
-    if not hasattr(type(module), "_get_fsdp_state") or module._get_fsdp_state()._training_state.name == "FORWARD":
-        return function()
     own_forward = module.forward
 
     def enter() -> Any:
-        with forward_replaced(module, own_forward):  # ``function`` may need the real one
+        with overriding(module, forward=own_forward):  # ``function`` may need the real one
             return function()
 
-    with forward_replaced(module, enter):
+    with overriding(module, forward=enter):
         return module()

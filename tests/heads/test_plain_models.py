@@ -54,7 +54,7 @@ def halve_in_place(logits):
         ({"after": ban_two}, "recomputed"),
         ({"after": lambda z: z + z}, "recomputed"),
         ({"head": Squared(WIDTH, WORDS)}, "recomputed"),
-        ({"head": nn.Sequential(nn.Linear(WIDTH, 50), nn.GELU(), nn.Linear(50, WORDS))}, "recomputed"),
+        ({"head": nn.Sequential(nn.Linear(WIDTH, 50), nn.GELU(), nn.Linear(50, WORDS))}, "fast"),
     ],
 )
 @pytest.mark.parametrize("targets", [13, 0])
@@ -131,7 +131,7 @@ class MixesTokens(nn.Linear):
     ("arguments", "options", "message"),
     [
         ({"after": lambda z: z.softmax(-1)}, {}, r"Plain.*softmax\(\)"),
-        ({"after": lambda z: F.log_softmax(z, -1)}, {}, "log_softmax"),
+        ({"after": lambda z: F.log_softmax(z, 0)}, {}, "log_softmax.. over positions"),
         ({"after": lambda z: z - z.mean()}, {}, "mean"),
         ({"after": lambda z: z * torch.rand(2, 10, 1)}, {}, r"mul\(\) with a tensor of shape"),
         ({"after": lambda z: z[..., 1:]}, {}, "indexing of the vocabulary"),

@@ -1,0 +1,118 @@
+"""Make a model's heads return lazy logits, for one call in one thread."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_chunkce._compat.capture import has_hooks, held_tensors
+from lit_chunkce.heads.capture.expression import HeadCall, Source, autocast_dtype
+from lit_chunkce.heads.capture.logits import LazyLogits, Reader
+from lit_chunkce.heads.capture.products import WithWeights, lazy
+from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type
+from lit_chunkce.heads.errors import HeadNotUsed, unsupported
+from lit_chunkce.heads.find import output_width, part_at, unwrap
+
+_HEAD_INPUT: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("head_input", default=None)
+
+
+class HeadState:
+    """What a head's forward may depend on besides its input. The head runs later than the model calls it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.value = self._read()
+
+    def has_changed(self) -> bool:
+        return self.value != self._read()
+
+    def accept(self) -> None:
+        """The head has run, and what it changed in itself is no fault."""
+        self.value = self._read()
+
+    def _read(self) -> tuple[Any, ...]:
+        # Hooks and wrappers swap a head's tensors by design, as sharding and offloading do.
+        swaps = any(
+            has_hooks(part) or unwrap(part) is not part or "forward" in vars(part) for part in self.module.modules()
+        )
+        return head_settings(self.module), [] if swaps else [id(tensor) for tensor in held_tensors(self.module)]
+
+
+def head_settings(module: nn.Module) -> str:
+    """The classes and switches of a head, such as its mode and its active adapters."""
+
+    def is_setting(value: Any) -> bool:
+        items = value.values() if type(value) is dict else value if type(value) is list else [value]
+        return all(type(item) in (bool, str, float) for item in items)
+
+    return repr(
+        [(plain_type(part), [item for item in vars(part).items() if is_setting(item[1])]) for part in module.modules()]
+    )
+
+
+class DeferredHead:
+    """Takes the place of a head module's call."""
+
+    def __init__(self, module: nn.Module, name: str, on_use: Callable[[Source], LazyLogits]) -> None:
+        self.module, self.name, self.on_use = module, name, on_use
+        self.state: HeadState | None = None
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> LazyLogits:
+        hidden, *extra = *args, *kwargs.values()
+        if extra or not isinstance(hidden, Tensor) or isinstance(hidden, LazyLogits):
+            raise unsupported(
+                self.name,
+                "its head takes more than one tensor of hidden states. Name its last linear layer with head=.",
+            )
+        if (vocab := output_width(self.module)) is None:
+            raise unsupported(self.name, "its head does not say how many logits it gives. Set its out_features.")
+        if self.state is None or self.state.has_changed():
+            self.state = HeadState(self.module)
+        return self.on_use(HeadCall(hidden, vocab, autocast_dtype(hidden), self.module, self.state))
+
+
+@contextlib.contextmanager
+def replacing_head_input(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """In this thread and block, a chunked head gets ``change`` of the hidden states that the model gives it."""
+    token = _HEAD_INPUT.set(change)
+    try:
+        yield
+    finally:
+        _HEAD_INPUT.reset(token)
+
+
+@contextlib.contextmanager
+def lazy_heads(model: nn.Module, paths: tuple[str, ...], reader: Reader) -> Iterator[list[str]]:
+    """Yields a list, which fills with the path of each head that is used."""
+    used: list[str] = []
+    heads = {id(part): (path, part) for path in reversed(paths) for part in [part_at(model, path)]}
+
+    def on_use(path: str, source: Source) -> LazyLogits:
+        used.append(path)
+        change = _HEAD_INPUT.get()
+        return lazy(source if change is None else replace(source, hidden=change(source.hidden)), reader)
+
+    with contextlib.ExitStack() as stack:
+        for path, part in heads.values():
+            if isinstance(part, nn.Module):
+                if is_call_overridden(part):
+                    raise unsupported(
+                        reader.name, "a model around it is chunked too. Call chunk_head on one of the two."
+                    )
+                stack.enter_context(
+                    overriding(part, call=DeferredHead(part, reader.name, functools.partial(on_use, path)))
+                )
+        if weights := {path: part for path, part in heads.values() if isinstance(part, Tensor)}:
+            stack.enter_context(WithWeights(weights, on_use))
+        yield used
+    if not used:
+        raise HeadNotUsed(
+            f"Cannot chunk the head of {reader.name}: its forward never calls {' or '.join(map(repr, paths))}, and "
+            "makes no logits from it. If another layer or weight is the head, name it with head=."
+        )

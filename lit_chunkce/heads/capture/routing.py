@@ -1,0 +1,119 @@
+"""Give a module other behaviour for one caller, without changing it for anyone else.
+
+While a block of ``overriding`` runs, the module's class is a subclass that asks a context variable first. Other
+threads find nothing there, and get the module as it is. Its parameters, children and ``__dict__`` are never touched,
+and a copy or a pickle made meanwhile has the original class.
+"""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import nn
+
+from lit_chunkce._compat.capture import FORWARD_HOOKS
+
+_OVERRIDES: ContextVar[Mapping[tuple[int, str], Any]] = ContextVar("overrides", default=MappingProxyType({}))
+_lock = threading.RLock()
+_evaluation_lock = threading.RLock()
+_users: Counter[int] = Counter()  # of each routed module, over all threads
+_subclasses: dict[type, type] = {}
+
+
+class _Attribute:
+    """A data descriptor, so that it also wins over a forward that was set on the instance."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    @torch.compiler.disable
+    def __get__(self, module: Any, owner: Any) -> Any:
+        if module is None:
+            return getattr(getattr(owner, "_plain_type", None), self.name)
+        overrides, key = _OVERRIDES.get(), (id(module), self.name)
+        if key in overrides:
+            return overrides[key]
+        if self.name in module.__dict__:
+            return module.__dict__[self.name]
+        return getattr(plain_type(module), self.name).__get__(module)
+
+    def __set__(self, module: Any, value: Any) -> None:
+        module.__dict__[self.name] = value
+
+
+class _Routed:
+    _plain_type: type
+
+    forward = _Attribute()
+    _forward_hooks = _Attribute()
+
+    def __init_subclass__(cls) -> None:
+        """The module's own class must not take this subclass for a new kind of model."""
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = _OVERRIDES.get().get((id(self), "__call__"))
+        return plain_type(self).__call__(self, *args, **kwargs) if call is None else call(*args, **kwargs)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (plain_type(self),), self.__getstate__()
+
+
+def plain_type(module: Any) -> Any:
+    """The module's class, as it is outside ``overriding``."""
+    return vars(type(module)).get("_plain_type", type(module))
+
+
+def is_call_overridden(module: nn.Module) -> bool:
+    return (id(module), "__call__") in _OVERRIDES.get()
+
+
+@contextlib.contextmanager
+def overriding(module: nn.Module, *, call: Any = None, forward: Any = None, hooks: Any = None) -> Iterator[None]:
+    """In this thread and block, replace the module's whole call, its forward or its forward hooks."""
+    key, given = id(module), {"__call__": call, "forward": forward, FORWARD_HOOKS: hooks}
+    before = _OVERRIDES.get()
+    with _lock:
+        _users[key] += 1
+    try:
+        with _lock:
+            object.__setattr__(module, "__class__", _routed_type(plain_type(module)))
+        _OVERRIDES.set({**before, **{(key, name): value for name, value in given.items() if value is not None}})
+        yield
+    finally:
+        _OVERRIDES.set(before)
+        with _lock:
+            _users[key] -= 1
+            if not _users[key]:
+                del _users[key]
+                object.__setattr__(module, "__class__", plain_type(module))
+
+
+@contextlib.contextmanager
+def without_dropout(module: nn.Module) -> Iterator[None]:
+    """Eval mode by the flags alone, since ``train(False)`` may change weights, as loralib's does.
+
+    The flags are shared, so threads take turns.
+    """
+    with _evaluation_lock:
+        training = [part for part in module.modules() if part.training]
+        try:
+            for part in training:
+                part.training = False
+            yield
+        finally:
+            for part in training:
+                part.training = True
+
+
+def _routed_type(kind: Any) -> Any:
+    # One subclass for each class, or torch.compile would take every call for a new model.
+    if kind not in _subclasses:
+        names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_plain_type": kind}
+        _subclasses[kind] = type(kind)(kind.__name__, (_Routed, kind), names)
+    return _subclasses[kind]
