@@ -2,7 +2,7 @@
 
 CONFIG_VERSION = 1
 CHECKPOINT_VERSION = 1  # the module's arguments, and the data module's progress
-CACHE_VERSION = 1  # raise it when the files' layout changes, or the tokens that the same input gives
+CACHE_VERSION = 2  # raise it when the files' layout changes, or the tokens that the same input gives
 
 
 def check_version(name: str, found: object, newest: int) -> None:

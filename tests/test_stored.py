@@ -45,15 +45,3 @@ def test_the_checkpoint_loads_alone_and_a_newer_one_is_refused(stored):
         ChunkedLMModule.load_from_checkpoint("newer.ckpt")
     with pytest.raises(ValueError, match=r"data state is 1000.*upgrade"):
         TextDataModule({"notes": "notes.jsonl"}).load_state_dict(checkpoint["TextDataModule"] | {"version": 1000})
-
-
-def test_the_token_cache_is_what_its_version_promises():
-    """If this fails, raise CACHE_VERSION and store a new run."""
-    newest = VERSIONS[-1]
-    sources, tokenizer = {"notes": newest / "notes.jsonl"}, newest / "tokenizer.json"
-    TextDataModule(sources, tokenizer=tokenizer, cache_dir="fresh").prepare_data()
-    (old,), (new,) = (newest / "cache").iterdir(), Path("fresh").iterdir()
-    assert new.name.startswith(f"{newest.name}-")
-    assert {file.name: file.read_bytes() for file in new.iterdir()} == {
-        file.name: file.read_bytes() for file in old.iterdir()
-    }

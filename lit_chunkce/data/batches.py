@@ -1,15 +1,18 @@
 """Rows of the token cache as tensors."""
 
 import bisect
+import hashlib
 import itertools
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lit_chunkce.data.layout import Layout, share_counts
+from lit_chunkce.data.layout import Indices, Layout, share_counts
+from lit_chunkce.data.records import IGNORE_INDEX
 
-IGNORE_INDEX = -100
 FILLER = -1  # the index of a row that scores nothing, and evens out the ranks
 _COUNT_NAMES = ("num_bytes", "num_chars", "num_words")
 
@@ -17,15 +20,47 @@ Row = dict[str, torch.Tensor]
 
 
 class RowDataset(Dataset[Row]):
-    """The rows of several sources, one source after another."""
+    """The rows of several sources, one source after another.
 
-    def __init__(self, layouts: list[Layout], seq_len: int, pad_id: int, packed: bool, counted: bool = False) -> None:
+    With ``count``, which measures a run of token ids, each row also has its bytes, characters and words.
+    """
+
+    def __init__(
+        self,
+        layouts: list[Layout],
+        seq_len: int,
+        pad_id: int,
+        packed: bool,
+        count: Callable[[Indices], Indices] | None = None,
+    ) -> None:
         self.layouts = layouts
         self.seq_len = seq_len
         self.pad_id = pad_id
         self.packed = packed
-        self._counts = [share_counts(layout) for layout in layouts] if counted else None
+        self._counts = [share_counts(layout, count) for layout in layouts] if count else None
         self._starts = [0, *itertools.accumulate(map(len, layouts))]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of what the rows hold. It is the same on every rank, and wherever the files and the cache are."""
+        digest = hashlib.sha256()
+        for layout in self.layouts:
+            digest.update(layout.cache.fingerprint.encode())
+            digest.update(np.ascontiguousarray(layout.windows, dtype="<i8").data)
+            digest.update(np.ascontiguousarray(layout.bounds, dtype="<i8").data)
+        return digest.hexdigest()
+
+    @property
+    def rescored_chats(self) -> bool:
+        """Whether release 0.1.0, whose checkpoints have no fingerprint, may have scored these rows differently."""
+        return any(layout.cache.summary["rescored_chats"] for layout in self.layouts)
+
+    def positions_used(self) -> int:
+        """The longest run of positions: a window, or the padding of a packed row."""
+        layouts = list(filter(len, self.layouts))
+        windows = [(layout.windows[:, 3] - layout.windows[:, 1]).max() for layout in layouts]
+        padding = [self.seq_len - layout.row_lengths().min() for layout in layouts if self.packed]
+        return int(max(windows + padding, default=0))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -41,9 +76,9 @@ class RowDataset(Dataset[Row]):
         used = 0
         for _, start, first, end in [] if index == FILLER else layout.row(row):
             stop = used + end - start
-            inputs[used:stop] = layout.cache.tokens[start:end]
-            targets = layout.cache.tokens[first + 1 : end + 1].astype(np.int64)
-            scored = layout.cache.scored[first + 1 : end + 1]
+            tokens = layout.cache.tokens(start, end + 1)
+            inputs[used:stop], targets = tokens[:-1], tokens[first + 1 - start :]
+            scored = layout.cache.scored(first + 1, end + 1)
             labels[stop - len(targets) : stop] = np.where(scored, targets, IGNORE_INDEX)
             positions[used:stop] = np.arange(end - start)
             used = stop

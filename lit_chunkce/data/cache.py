@@ -1,122 +1,194 @@
-"""The token cache: one folder for each source, written whole or not at all."""
+"""The token cache: one folder for each source, written whole or not at all.
 
+A folder's name is a hash of all that its tokens depend on. One process builds it, under a file lock and another name,
+and renames it. Its summary holds each file's checksum, so a damaged folder is noticed and built again.
+"""
+
+import bisect
 import contextlib
+import functools
 import hashlib
+import itertools
 import json
 import os
 import shutil
-import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from lit_chunkce.data.chat import own_template
-from lit_chunkce.data.encoding import Encoder, Passage
-from lit_chunkce.data.sources import Source
+from lit_chunkce.data.encoding import UNCOUNTED, Encoder, Passage
+from lit_chunkce.data.report import Report, describe
+from lit_chunkce.data.shards import Shard
+from lit_chunkce.data.sources import Snapshot, Source
+from lit_chunkce.data.upgrade import DOCUMENT, copy_first_version
 from lit_chunkce.formats import CACHE_VERSION
 
-DOCUMENT = np.dtype(
-    [("start", "<i8"), ("length", "<i8"), ("targets", "<i8"), ("counts", "<i8", 3), ("crc", "<u4"), ("end_added", "?")]
-)
-_ABANDONED_AFTER_SECONDS = 24 * 3600
+_ATTEMPTS = 3
+_OPEN_FILES = 96  # a memory map holds its file open, and a process may be allowed only 256
 
 
 def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
+    """Where the cache is."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(cache_dir or os.environ.get("LIT_CHUNKCE_CACHE") or user_cache / "lit_chunkce").expanduser()
 
 
-def cache_key(*parts: Any) -> str:
-    return f"v{CACHE_VERSION}-{hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]}"
+def cache_key(*parts: Any, version: int = CACHE_VERSION) -> str:
+    """The name of the folder for what depends on ``parts``."""
+    return f"v{version}-{hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]}"
 
 
-@contextlib.contextmanager
-def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield a scratch folder that becomes ``target`` in one rename. Of two racing builders, the first wins."""
-    for leftover in target.parent.glob(".building-*"):
-        with contextlib.suppress(OSError):
-            if time.time() - max(p.stat().st_mtime for p in [leftover, *leftover.iterdir()]) > _ABANDONED_AFTER_SECONDS:
-                shutil.rmtree(leftover)
-    scratch = target.parent / f".building-{uuid.uuid4().hex}"
-    try:
-        scratch.mkdir(parents=True)
-    except OSError as error:
-        raise OSError(
-            f"Cannot write the token cache in {target.parent} ({error.strerror}). Set cache_dir or LIT_CHUNKCE_CACHE."
-        ) from error
-    try:
-        yield scratch
-        for path in scratch.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
+def build_folder(target: Path, write: Callable[[Path], None], is_whole: Callable[[Path], bool]) -> None:
+    """Have ``write`` fill ``target``, unless that is whole already. Other processes wait, and then use the result."""
+
+    def is_ready() -> bool:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            return is_whole(target)
+        return False
+
+    if is_ready():  # so that a cache that is read-only needs no lock
+        return
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    scratch = target.with_name(f".building-{target.name}")
+    with contextlib.ExitStack() as stack:
         try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock)
+        except OSError as error:
+            raise OSError(
+                f"Cannot write the token cache in {target.parent} ({error.strerror}). "
+                "Set cache_dir or LIT_CHUNKCE_CACHE."
+            ) from error
+        if not is_ready():
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed build left
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+            scratch.mkdir()
+            write(scratch)
+            for path in scratch.iterdir():
+                with path.open("r+b") as file:
+                    os.fsync(file.fileno())
+            shutil.rmtree(target, ignore_errors=True)
             scratch.rename(target)
-        except OSError:
-            if not target.is_dir():
-                raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with contextlib.suppress(OSError):  # whoever still waits for the lock will find the folder ready
+        os.unlink(lock.lock_file)
+
+
+class _SourceChanged(Exception):
+    """The source was saved between its hashing and its reading."""
 
 
 class TokenCache:
-    """A source's tokens, mapped from disk on first use."""
+    """A source's tokens, mapped from disk when they are read. Those of ``shards`` stay in their own files."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, shards: list[Shard]) -> None:
         self.folder = folder
-        self.summary: dict[str, int] = json.loads((folder / "summary.json").read_text())
+        self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_bytes())
+        self._shards = shards
+        self._starts = [0, *itertools.accumulate(shard.length for shard in shards)]
+        self._opening = uuid.uuid4().hex  # a file that was written again must not be served by its old map
 
     @classmethod
     def open_or_build(cls, root: Path, source: Source, encoder: Encoder) -> "TokenCache":
-        tokenizer = encoder.tokenizer
-        settings = (tokenizer.fingerprint, own_template(tokenizer), encoder.start_id, encoder.end_id)
-        folder = root / cache_key(source.fingerprint(), *settings)
-        if folder.exists() and not _is_whole(folder):
-            shutil.rmtree(folder, ignore_errors=True)
-        if not folder.exists():
-            with atomic_folder(folder) as scratch:
-                _write(scratch, source.name, encoder.encode(source.documents()), tokenizer.unknown_id)
-        return cls(folder)
+        template = encoder.template
+        settings = (encoder.tokenizer.fingerprint, template.source, encoder.start_id, encoder.end_id)
+        for _ in range(_ATTEMPTS):
+            snapshot = Snapshot(source)
+            folder = root / cache_key(snapshot.fingerprint, *settings, sorted(template.variables.items()))
+            earlier = root / cache_key(snapshot.fingerprint, *settings, version=1)
+            try:
+                build_folder(folder, functools.partial(_write, snapshot, encoder, earlier), _is_whole)
+            except _SourceChanged:
+                source.keep_next_pass()
+            else:
+                return cls(folder, snapshot.shards)
+        raise ValueError(f"Source {source.name!r} changed each time that it was read. Is it still being written?")
 
-    @cached_property
-    def tokens(self) -> NDArray[np.uint32]:
-        return np.memmap(self.folder / "tokens.bin", dtype="<u4", mode="r")
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the tokens and of which are scored."""
+        return str(self.summary["content"])
 
-    @cached_property
-    def scored(self) -> NDArray[np.bool_]:
-        return np.memmap(self.folder / "scored.bin", dtype=bool, mode="r")
-
-    @cached_property
+    @property
     def documents(self) -> NDArray[np.void]:
-        return np.memmap(self.folder / "documents.bin", dtype=DOCUMENT, mode="r")
+        """One ``DOCUMENT`` for each."""
+        return _mapped(self.folder / "documents.bin", DOCUMENT, 0, self._opening)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker maps the files again; it must not be sent their content.
-        return {"folder": self.folder, "summary": self.summary}
+    def tokens(self, start: int, end: int) -> NDArray[np.int64]:
+        """A stretch of one document."""
+        if not self._shards:
+            return _mapped(self.folder / "tokens.bin", "<u4", 0, self._opening)[start:end].astype(np.int64)
+        index = bisect.bisect_right(self._starts, start) - 1
+        shard, first = self._shards[index], self._starts[index]
+        return _mapped(shard.path, shard.dtype, shard.offset, self._opening)[start - first : end - first].astype(
+            np.int64
+        )
+
+    def scored(self, start: int, end: int) -> NDArray[np.bool_]:
+        """Which tokens are targets, in a stretch that begins after a document's first token."""
+        if self._shards:
+            return np.ones(end - start, dtype=bool)
+        return _mapped(self.folder / "scored.bin", "?", 0, self._opening)[start:end]
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _mapped(path: Path, dtype: Any, offset: int, opening: str) -> NDArray[Any]:
+    return np.asarray(np.memmap(path, dtype=dtype, mode="r", offset=offset))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    checksums = {}
+    for path in sorted(folder.glob("*.bin")):
+        with path.open("rb") as file:
+            checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return checksums
 
 
 def _is_whole(folder: Path) -> bool:
-    try:
-        summary = json.loads((folder / "summary.json").read_text())
-        sizes = [(folder / name).stat().st_size for name in ("tokens.bin", "scored.bin", "documents.bin")]
-        return sizes == [4 * summary["tokens"], summary["tokens"], DOCUMENT.itemsize * summary["documents"]]
-    except (OSError, ValueError, KeyError):
-        return False
+    return bool(json.loads((folder / "summary.json").read_bytes())["checksums"] == _checksums(folder))
 
 
-def _write(folder: Path, name: str, passages: Iterable[Passage], unknown_id: int | None) -> None:
-    summary = dict.fromkeys(("documents", "tokens", "chats", "skipped_records", "unknown_tokens"), 0)
+def _write(snapshot: Snapshot, encoder: Encoder, earlier: Path, folder: Path) -> None:
+    name, report = snapshot.source.name, Report()
+    with tqdm(desc=f"Reading {name}", unit=" tokens", unit_scale=True, delay=1, disable=None) as progress:
+        if snapshot.shards:
+            totals = _index_shards(folder, snapshot.shards, encoder, report, progress)
+        elif copied := copy_first_version(earlier, folder, snapshot, encoder, report):
+            totals = copied
+        else:
+            report = Report()
+            passages = encoder.encode(snapshot.documents(report), report)
+            totals = _write_passages(folder, passages, encoder.tokenizer.unknown_id, progress)
+    if snapshot.has_changed():
+        raise _SourceChanged
+    if not totals["documents"]:
+        causes = "".join(f" Note that {note}." for note in describe(vars(report)))
+        raise ValueError(
+            f"Source {name!r} has nothing to score: none of its {report.records} record(s) has text, a completion or "
+            f"an assistant turn.{causes}"
+        )
+    checksums = _checksums(folder)
+    content = snapshot.fingerprint if snapshot.shards else checksums["tokens.bin"] + checksums["scored.bin"]
+    summary = {"format_version": CACHE_VERSION, **totals, **vars(report), "stop_ids": report.stop_ids.most_common()}
+    (folder / "summary.json").write_text(json.dumps(summary | {"content": content, "checksums": checksums}))
+
+
+def _totals() -> dict[str, int]:
+    return dict.fromkeys(("documents", "tokens", "skipped_records", "unknown_tokens", "largest_id"), 0)
+
+
+def _write_passages(folder: Path, passages: Iterable[Passage], unknown_id: int | None, progress: Any) -> dict[str, int]:
+    totals = _totals()
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "scored.bin").open("wb") as scored,
         (folder / "documents.bin").open("wb") as documents,
-        tqdm(desc=f"Tokenizing {name}", unit=" tokens", unit_scale=True, delay=1, disable=None) as progress,
     ):
         for passage in passages:
             if passage.first:
@@ -129,23 +201,38 @@ def _write(folder: Path, name: str, passages: Iterable[Passage], unknown_id: int
             targets += int(np.count_nonzero(passage.scored))
             counts += passage.counts
             crc = zlib.crc32(data, crc)
+            totals["largest_id"] = max(totals["largest_id"], int(passage.ids.max(initial=0)))
             if unknown_id is not None:
                 unknown += int(np.count_nonzero(passage.ids == unknown_id))
             progress.update(len(passage.ids))
             if not passage.last:
                 continue
+            if not passage.same_record:
+                record_crc = crc  # the validation split goes by this, and must not cut through a conversation
             if targets:
-                entry = (summary["tokens"], length, targets, counts, crc, passage.end_added)
+                entry = (totals["tokens"], length, targets, counts, record_crc, passage.end_added)
                 documents.write(np.array(entry, dtype=DOCUMENT).tobytes())
-                summary["documents"] += 1
-                summary["chats"] += passage.is_chat
-                summary["unknown_tokens"] += unknown
+                totals["documents"] += 1
+                totals["unknown_tokens"] += unknown
             else:
-                summary["skipped_records"] += 1
-            summary["tokens"] += length
-    if not summary["documents"]:
-        raise ValueError(
-            f"Source {name!r} has nothing to score: none of its {summary['skipped_records']} record(s) has text, a "
-            "completion or an assistant turn."
-        )
-    (folder / "summary.json").write_text(json.dumps({"format_version": CACHE_VERSION, **summary}))
+                totals["skipped_records"] += not passage.same_record
+            totals["tokens"] += length
+    return totals
+
+
+def _index_shards(folder: Path, shards: list[Shard], encoder: Encoder, report: Report, progress: Any) -> dict[str, int]:
+    totals = _totals()
+    with (folder / "documents.bin").open("wb") as documents:
+        for shard in shards:
+            before = totals["documents"]
+            totals["largest_id"] = max(totals["largest_id"], shard.check(encoder.tokenizer.vocab_size))
+            for start, length, crc, closed in shard.documents(encoder.tokenizer.start_id, encoder.tokenizer.end_id):
+                entry = (totals["tokens"] + start, length, length - 1, [UNCOUNTED] * 3, crc, False)
+                documents.write(np.array(entry, dtype=DOCUMENT).tobytes())
+                totals["documents"] += 1
+                report.stop_ids.update([encoder.tokenizer.end_id or 0] * closed)
+                progress.update(length)
+            totals["tokens"] += shard.length
+            totals["skipped_records"] += totals["documents"] == before
+    report.records = totals["documents"] + totals["skipped_records"]
+    return totals

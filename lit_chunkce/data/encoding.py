@@ -1,18 +1,28 @@
-"""Documents to tokens, in memory that does not grow with a document or with the corpus."""
+"""Documents to tokens, in memory that does not grow with a document or with the corpus.
 
+A document is cut into passages at places where no token straddles, and passages are tokenized in batches. Each is
+tokenized after a little of the text before it, so the tokens are those of the whole. A chat is also cut where each
+completion starts: at inference the prompt is tokenized alone, so no token may join it to the answer.
+"""
+
+import bisect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_chunkce.data.chat import Span, render_chat
-from lit_chunkce.data.files import read_blocks
+from lit_chunkce.data.messages import check_text
 from lit_chunkce.data.records import Record
+from lit_chunkce.data.report import Report
+from lit_chunkce.data.sources import Document
+from lit_chunkce.data.template import ChatTemplate
 from lit_chunkce.data.tokenizer import TokenizerView
+
+UNCOUNTED = -1  # the bytes, characters and words of a document that came as tokens; the test stage decodes it
 
 # `tokenizers` holds over a hundred bytes for each character that it encodes.
 _PASSAGE_CHARS = 2**15
@@ -29,10 +39,11 @@ class Passage:
 
     text: str
     spans: list[Span]  # the scored characters
-    context: str = ""  # the text just before, which is encoded too so that the cut changes no token
+    context: str = ""  # the text just before
     first: bool = True
     last: bool = True
     is_chat: bool = False
+    same_record: bool = False  # the document is a further sequence of the previous one's conversation
     counted_text: str | None = None
     ids: NDArray[np.uint32] = field(init=False)
     scored: NDArray[np.bool_] = field(init=False)
@@ -41,66 +52,114 @@ class Passage:
 
 
 class Encoder:
-    def __init__(self, tokenizer: TokenizerView, add_bos: bool, add_eos: bool) -> None:
-        self.tokenizer = tokenizer
-        self.start_id = tokenizer.start_id if add_bos else None
-        self.end_id = tokenizer.end_id if add_eos else None
-        self._special_text = re.compile("|".join(map(re.escape, tokenizer.special_tokens)) or "(?!)")
+    """Turns documents into tokens and says which are scored."""
 
-    def encode(self, documents: Iterable[tuple[str, Record | Path]]) -> Iterator[Passage]:
+    def __init__(self, template: ChatTemplate, add_bos: bool, add_eos: bool) -> None:
+        self.template = template
+        self.tokenizer: TokenizerView = template.tokenizer
+        self.start_id = self.tokenizer.start_id if add_bos else None
+        self.end_id = self.tokenizer.end_id if add_eos else None
+        self._special_text = re.compile("|".join(map(re.escape, self.tokenizer.special_tokens)) or "(?!)")
+
+    def encode(self, documents: Iterable[tuple[str, Document]], report: Report) -> Iterator[Passage]:
+        """The passages of all documents, in order. What there is to say about them goes in ``report``."""
         batch: list[Passage] = []
         size = 0
         for where, document in documents:
-            for passage in self._passages(where, document):
+            report.records += 1
+            if isinstance(document, Record):
+                passages = self._record(where, document, report)
+            else:
+                passages = _cut(_with_last_newline(document))
+            for passage in passages:
                 batch.append(passage)
-                size += len(passage.text) + 64  # so that empty records fill a batch too
+                # The 64 lets empty records fill a batch too.
+                size += len(passage.text) + len(passage.context) + len(getattr(passage, "ids", ())) + 64
                 if size >= _BATCH_CHARS:
-                    yield from self._encode_batch(batch)
+                    yield from self._encode_batch(batch, report)
                     batch, size = [], 0
-        yield from self._encode_batch(batch)
+        yield from self._encode_batch(batch, report)
 
-    def _passages(self, where: str, document: Record | Path) -> Iterator[Passage]:
-        if isinstance(document, Path):
-            yield from _cut(_with_last_newline(read_blocks(document)), None)
-            return
-        if document.messages is None:
-            text = document.prompt + document.text
-            spans = [(len(document.prompt), len(text))] if document.text else []
-        else:
-            try:
-                text, spans = render_chat(document, self.tokenizer)
-            except ValueError as error:
-                raise ValueError(f"{where}: {error}.") from error
-        blocks = (text[start : start + _PASSAGE_CHARS] for start in range(0, len(text), _PASSAGE_CHARS))
-        for passage in _cut(blocks, spans):
-            passage.is_chat = document.messages is not None
-            if document.counted_text is not None:
-                passage.counted_text = document.counted_text if passage.first else ""
-            yield passage
+    def count(self, text: str) -> NDArray[np.int64]:
+        """The bytes, characters and words of a text that is scored whole."""
+        return self._count(Passage(text, []), [(0, len(text))])
 
-    def _encode_batch(self, batch: list[Passage]) -> Iterator[Passage]:
+    def _record(self, where: str, record: Record, report: Report) -> Iterator[Passage]:
+        notes = list(record.notes or ())
+        try:
+            if record.ids is not None:
+                documents = [iter([self._tokenized(record, report)])]
+            elif record.messages is not None:
+                documents = self._chat(record, report, notes)
+            else:
+                text = record.prompt + record.text
+                documents = [_cut(_blocks(text), [(len(record.prompt), len(text))] if record.text else [])]
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}.") from error
+        for note in notes:
+            report.note(note, where)
+        for index, passages in enumerate(documents):
+            for passage in passages:
+                passage.is_chat, passage.same_record = record.messages is not None, index > 0
+                if record.counted_text is not None:
+                    passage.counted_text = record.counted_text if passage.first and not index else ""
+                yield passage
+
+    def _chat(self, record: Record, report: Report, notes: list[str]) -> list[Iterator[Passage]]:
+        chat = render_chat(record, self.template, None if self.end_id is None else self.tokenizer.eos_token)
+        notes += chat.notes
+        report.stop_ids.update(self.tokenizer.backend.token_to_id(stop) for stop in chat.stops)
+        report.chats += 1
+        report.rescored_chats += self.template.source is not None or any("weight" in m for m in record.messages or ())
+        return [
+            _cut(_blocks(check_text(text, "the conversation")), spans, [start for start, _ in spans])
+            for text, spans in chat.sequences or [("", [])]
+        ]
+
+    def _tokenized(self, record: Record, report: Report) -> Passage:
+        ids, size = np.array(record.ids, dtype=np.int64), self.tokenizer.vocab_size
+        if len(wrong := np.flatnonzero((ids < 0) | (ids >= size))):
+            raise ValueError(f"input_ids holds {ids[wrong[0]]}, which is beyond the tokenizer's vocabulary of {size:,}")
+        passage = Passage("", [])
+        passage.ids, passage.scored = ids.astype(np.uint32), np.array(record.scored, dtype=bool)
+        passage.scored[:1] = False  # nothing predicts it
+        passage.counts = np.full(3, UNCOUNTED) if record.counted_text is None else self.count(record.counted_text)
+        for last in passage.ids[passage.scored][-1:].tolist():
+            if self.tokenizer.backend.id_to_token(last) in self.tokenizer.special_tokens:
+                report.stop_ids[last] += 1
+        return passage
+
+    def _encode_batch(self, batch: list[Passage], report: Report) -> Iterator[Passage]:
         encodings = self.tokenizer.backend.encode_batch([passage.context + passage.text for passage in batch])
         for passage, encoding in zip(batch, encodings, strict=True):
-            self._fill(passage, encoding)
+            if not hasattr(passage, "ids"):
+                self._fill(passage, encoding)
+                if passage.last and passage.spans and not passage.is_chat and self.end_id is not None:
+                    report.stop_ids[self.end_id] += 1
             yield passage
 
-    def _fill(self, passage: Passage, encoding: Any) -> None:
-        ids, skipped, shift = encoding.ids, 0, len(passage.context)
-        if passage.context:
-            context_ids = self.tokenizer.backend.encode(passage.context).ids
-            if ids[: len(context_ids)] == context_ids:
-                skipped = len(context_ids)
-            else:  # a token straddles the cut
-                encoding, shift = self.tokenizer.backend.encode(passage.text), 0
-            ids = encoding.ids[skipped:]
+    def _after_context(self, passage: Passage, encoding: Any) -> tuple[Any, int, int]:
+        """An encoding that ends in the passage's tokens, and how many tokens and characters come before them."""
+        encode = self.tokenizer.backend.encode
+        # If a token straddles the cut, a line feed stands in for the context. With none, some tokenizers add a space.
+        for context in (passage.context, "\n") if passage.context else ():
+            encoding = encoding or encode(context + passage.text)
+            context_ids = encode(context).ids
+            if encoding.ids[: len(context_ids)] == context_ids:
+                return encoding, len(context_ids), len(context)
+            encoding = None
+        return encoding or encode(passage.text), 0, 0
 
-        spans = passage.spans
+    def _fill(self, passage: Passage, encoding: Any) -> None:
+        encoding, skipped, shift = self._after_context(passage, encoding)
+        ids, spans = encoding.ids[skipped:], passage.spans
         scored = np.ones(len(ids), dtype=bool)
         if spans not in ([(0, len(passage.text))], [(-1, len(passage.text))]):
             starts, ends = (np.array(encoding.offsets[skipped:], dtype=np.int64).reshape(-1, 2) - shift).T
-            scored[:] = False
-            for start, end in spans:
-                scored |= (ends > start) & (starts < end)
+            inside = [(ends > start) & (starts < end) for start, end in spans]
+            scored = np.logical_or.reduce([~scored, *inside])
+            # A token that joins the prompt's end to the completion is scored, so all of its text is counted.
+            spans = [(int(starts[on].min(initial=start)), end) for (start, end), on in zip(spans, inside, strict=True)]
 
         # A chat template writes its own start and end tokens, and so may the user.
         wrap = not passage.is_chat
@@ -138,8 +197,15 @@ def _with_last_newline(blocks: Iterable[str]) -> Iterator[str]:
         yield "\n"
 
 
-def _cut(blocks: Iterable[str], spans: list[Span] | None) -> Iterator[Passage]:
-    """Passages of bounded length. ``spans=None`` scores all. A span that began earlier starts at -1."""
+def _blocks(text: str) -> Iterator[str]:
+    return (text[start : start + _PASSAGE_CHARS] for start in range(0, len(text), _PASSAGE_CHARS))
+
+
+def _cut(blocks: Iterable[str], spans: list[Span] | None = None, breaks: Sequence[int] = ()) -> Iterator[Passage]:
+    """Passages of bounded length, one of which starts at each of ``breaks``.
+
+    ``spans=None`` scores all. A span that began in an earlier passage starts at -1.
+    """
     pending, context, offset = "", "", 0
 
     def passage(text: str, last: bool) -> Passage:
@@ -151,11 +217,18 @@ def _cut(blocks: Iterable[str], spans: list[Span] | None) -> Iterator[Passage]:
         ]
         return Passage(text, inside, context, first=offset == 0, last=last)
 
+    def next_end() -> int:
+        following = bisect.bisect_right(breaks, offset)
+        if following < len(breaks) and breaks[following] - offset < min(len(pending), _PASSAGE_CHARS):
+            return breaks[following] - offset
+        if len(pending) <= _PASSAGE_CHARS:
+            return 0
+        matches = (cut.match(pending, _PASSAGE_CHARS // 2, _PASSAGE_CHARS) for cut in _CUTS)
+        return next((match.end() for match in matches if match), _PASSAGE_CHARS)
+
     for block in blocks:
         pending += block
-        while len(pending) > _PASSAGE_CHARS:
-            matches = (cut.match(pending, _PASSAGE_CHARS // 2, _PASSAGE_CHARS) for cut in _CUTS)
-            end = next((match.end() for match in matches if match), _PASSAGE_CHARS)
+        while end := next_end():
             yield passage(pending[:end], last=False)
             pending, context, offset = pending[end:], pending[max(end - _CONTEXT_CHARS, 0) : end], offset + end
     yield passage(pending, last=True)

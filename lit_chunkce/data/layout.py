@@ -2,7 +2,7 @@
 
 import bisect
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ from lit_chunkce.data.cache import TokenCache
 Indices = NDArray[np.int64]
 
 _OPEN_ROWS = 64  # packing looks at this many unfinished rows, which keeps its time linear
+_DECODED_TOKENS = 2**18
 
 
 @dataclass
@@ -35,9 +36,14 @@ class Layout:
         windows: list[list[int]] = self.windows[self.bounds[index] : self.bounds[index + 1]].tolist()
         return windows
 
+    def row_lengths(self) -> Indices:
+        """Each row's input tokens, without padding."""
+        ends = np.concatenate([[0], np.cumsum(self.windows[:, 3] - self.windows[:, 1])])
+        return np.diff(ends[self.bounds])
+
 
 def held_out(cache: TokenCache, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Which documents validate. They are drawn by content, so copies of one document stay on one side."""
+    """Which documents validate. They are drawn by content, so copies, and the sequences of a chat, stay together."""
     checksums = cache.documents["crc"]
     distinct = np.unique(checksums)
     count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1) if fraction else 0
@@ -75,18 +81,31 @@ def scoring_layout(cache: TokenCache, type_id: int, seq_len: int, stride: int, d
     return Layout(cache, type_id, np.frombuffer(flat, dtype=np.int64).reshape(-1, 4), np.arange(len(flat) // 4 + 1))
 
 
-def share_counts(layout: Layout) -> Indices:
-    """Each window's bytes, characters and words: its document's, shared out by targets so that they add up."""
+def share_counts(layout: Layout, count: Callable[[Indices], Indices]) -> Indices:
+    """Each window's bytes, characters and words: its document's, shared out by targets so that they add up.
+
+    ``count`` gives the three for a run of token ids, and serves the documents that came as tokens.
+    """
     shares = np.zeros((len(layout.windows), 3), dtype=np.int64)
     current, done = -1, 0
     for index, (document, _, first, end) in enumerate(layout.windows):
         if document != current:
             current, done = document, 0
-        _, _, targets, counts, _, end_added = layout.cache.documents[document].tolist()
-        total = targets - end_added
-        before, done = done, done + int(np.count_nonzero(layout.cache.scored[first + 1 : end + 1]))
-        shares[index] = [int(count) * done // total - int(count) * before // total for count in counts]
+            start, length, targets, counts, _, end_added = layout.cache.documents[document].tolist()
+            total = targets - end_added
+            if counts[0] < 0:
+                counts = _count_tokens(layout.cache, start + 1, start + length, count)
+        before, done = done, done + int(np.count_nonzero(layout.cache.scored(first + 1, end + 1)))
+        shares[index] = [int(size) * done // total - int(size) * before // total for size in counts]
     return shares
+
+
+def _count_tokens(cache: TokenCache, start: int, end: int, count: Callable[[Indices], Indices]) -> Indices:
+    counts = np.array([0, 0, 1])
+    for at in range(start, end, _DECODED_TOKENS):
+        stop = min(at + _DECODED_TOKENS, end)
+        counts += count(cache.tokens(at, stop)[cache.scored(at, stop)]) - [0, 0, 1]  # a word goes on across a block
+    return counts
 
 
 def _documents(cache: TokenCache) -> Iterator[tuple[int, int, int, int, bool]]:
@@ -106,7 +125,7 @@ def _rolling(start: int, end: int, seq_len: int, stride: int, fill: bool) -> Ite
 
 
 def _has_target(cache: TokenCache, window: tuple[int, int, int]) -> bool:
-    return bool(cache.scored[window[1] + 1 : window[2] + 1].any())
+    return bool(cache.scored(window[1] + 1, window[2] + 1).any())
 
 
 def _pack(lengths: Indices, seq_len: int) -> Indices:

@@ -1,5 +1,6 @@
 """Prose and code that come with every Python, so that a first run needs no download."""
 
+import json
 import sysconfig
 import zlib
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lit_chunkce._validation import check_integer
-from lit_chunkce.data.cache import atomic_folder, cache_key
+from lit_chunkce.data.cache import build_folder, cache_key
 from lit_chunkce.data.text import TextDataModule
 
 _END_TOKEN = "<|endoftext|>"
@@ -31,6 +32,10 @@ class PythonTextDataModule(TextDataModule):
             user's cache folder.
         seed: Fixes the order of rows.
         num_workers: Loader processes.
+
+    Example:
+        >>> PythonTextDataModule(seq_len=512).types
+        ['prose', 'code']
     """
 
     def __init__(
@@ -64,11 +69,13 @@ class PythonTextDataModule(TextDataModule):
         self._training_texts = [text for train, _ in splits.values() for text in train]
 
     def _default_tokenizer(self) -> Path:
-        folder = self.cache_dir / cache_key("bpe", self._most_tokens, self._training_texts)
-        if not folder.exists():
+        def train(scratch: Path) -> None:
             rank_zero_info(f"Training a tokenizer, once. It is kept in {self.cache_dir}.")
-            with atomic_folder(folder) as scratch:
-                _train_bpe(self._training_texts, self._most_tokens).save(str(scratch / "tokenizer.json"))
+            _train_bpe(self._training_texts, self._most_tokens).save(str(scratch / "tokenizer.json"))
+
+        # This folder is as it was in the cache's first version.
+        folder = self.cache_dir / cache_key("bpe", self._most_tokens, self._training_texts, version=1)
+        build_folder(folder, train, lambda found: bool(json.loads((found / "tokenizer.json").read_bytes())))
         return folder / "tokenizer.json"
 
 

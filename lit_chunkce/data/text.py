@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,15 +14,15 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lit_chunkce._validation import check_choice, check_integer
+from lit_chunkce.data import checks
 from lit_chunkce.data.batches import Row, RowDataset, collate
 from lit_chunkce.data.cache import TokenCache, cache_root
-from lit_chunkce.data.chat import PLAIN_TEMPLATE, own_template
 from lit_chunkce.data.encoding import Encoder
-from lit_chunkce.data.layout import Layout, held_out, scoring_layout, training_layout
-from lit_chunkce.data.model_limits import check_fits
-from lit_chunkce.data.options import check_fields, check_sources, check_weights, fields_for
+from lit_chunkce.data.layout import Indices, Layout, held_out, scoring_layout, training_layout
+from lit_chunkce.data.report import describe
 from lit_chunkce.data.sampling import InterleavingSampler, MixingSampler, Progress, ResumableLoader, ShardSampler
 from lit_chunkce.data.sources import Source, SourceLike
+from lit_chunkce.data.template import PLAIN_TEMPLATE, ChatTemplate, check_variables, load_template
 from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
 from lit_chunkce.metrics.token_bytes import token_byte_table
 from lit_chunkce.ops.sharding import is_distributed
@@ -33,11 +34,14 @@ _HELD_OUT_NAMES = ("test", "val", "valid", "validation", "dev")  # as in a whole
 class TextDataModule(LightningDataModule):
     """Batches for a causal language model, from named sources of text, completions or chats.
 
-    After ``setup()`` it has ``types``, ``token_bytes``, ``vocab_size`` and the loaded ``tokenizer``.
+    After ``setup()`` it has ``types``, ``token_bytes``, ``vocab_size``, the loaded ``tokenizer``, and
+    ``stop_token_ids``: the tokens that end the training texts. A batch has ``input_ids`` and ``shift_labels``
+    [batch, tokens], ``type_ids`` [batch], and ``position_ids`` if it is packed or else ``attention_mask``.
 
     Args:
-        sources: Name to source; each name is a dataset type. A source is a file, folder or glob of .txt or .jsonl
-            (gzip too), a list of those, or an iterable of records.
+        sources: Name to source; each name is a dataset type. A source is a file, folder or glob (text, JSON, CSV,
+            Parquet, Arrow or token shards), a data set's folder or name, a list of those, or an iterable of records.
+            Options go in a mapping: path, with split, config, revision, dtype, encoding, delimiter or quoting.
         val_sources: Sources to validate on.
         test_sources: Sources to test on. Without them, the test stage scores all of ``sources``.
         tokenizer: A name, folder, tokenizer.json or tokenizer object. By default, that of the pretrained model.
@@ -47,9 +51,12 @@ class TextDataModule(LightningDataModule):
         weights: Each source's share of the training rows. By default an epoch has every row once.
         val_fraction: The share of documents held out from each source that ``val_sources`` does not name. By default
             0.02, or 0 if there are ``val_sources``.
-        fields: Your records' names for text, prompt, completion, messages, role, content and counted_text. A mapping
-            under a source's name applies to that source only.
-        chat_template: A Jinja chat template, in place of the tokenizer's.
+        fields: Your records' names for text, prompt, completion, messages, role, content, input_ids, labels and
+            counted_text. The first three may be a format over several keys. A mapping under a source's name applies to
+            that source only.
+        chat_template: A Jinja chat template or its file, in place of the tokenizer's.
+        chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+        eos_token: The end token, in place of the tokenizer's.
         add_bos: Start each document with the start token (or else the end token), so that its first token is scored.
         add_eos: End each document with the end token, in training and validation.
         test_windows: "rolling" scores each token once. "disjoint" cuts a document into separate windows and scores
@@ -58,10 +65,18 @@ class TextDataModule(LightningDataModule):
         cache_dir: Where tokens are kept. By default $LIT_CHUNKCE_CACHE, or lit_chunkce in the user's cache folder.
         seed: Fixes the validation split and the order of rows.
         num_workers: Loader processes. Rows are only copied from the cache, so 0 is usually enough.
+
+    Example:
+        >>> data = TextDataModule({"chat": "chats.jsonl", "notes": "notes/**/*.md"}, tokenizer="gpt2", seq_len=512)
+        >>> data.types
+        ['chat', 'notes']
     """
 
     token_bytes: torch.Tensor
     vocab_size: int
+    stop_token_ids: Sequence[int] = ()
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    eos_token: str | None = None
     # Under Fabric with tensor parallelism, set this to fabric.strategy.distributed_sampler_kwargs.
     distributed_sampler_kwargs: Mapping[str, int] | None = None
 
@@ -78,7 +93,9 @@ class TextDataModule(LightningDataModule):
         weights: Mapping[str, float] | None = None,
         val_fraction: float | None = None,
         fields: Mapping[str, str | Mapping[str, str]] | None = None,
-        chat_template: str | None = None,
+        chat_template: str | Path | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        eos_token: str | None = None,
         add_bos: bool = True,
         add_eos: bool = True,
         test_windows: Literal["rolling", "disjoint"] = "rolling",
@@ -89,9 +106,10 @@ class TextDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         groups = {"sources": sources, "val_sources": val_sources, "test_sources": test_sources}
-        self.types = check_sources(groups)
-        check_fields(fields or {}, self.types)
-        check_weights(weights, list(sources or {}))
+        self.types = checks.check_sources(groups)
+        checks.check_fields(fields or {}, self.types)
+        checks.check_weights(weights, list(sources or {}))
+        check_variables(chat_template_kwargs or {})
         check_integer("seq_len", seq_len, low=2)
         check_integer("batch_size", batch_size, low=1)
         check_integer("seed", seed, low=0)
@@ -107,8 +125,11 @@ class TextDataModule(LightningDataModule):
             raise ValueError(f"val_fraction must be at least 0 and below 1, got {val_fraction}.")
 
         self._train, self._val, self._test = (
-            [Source(name, content, fields_for(name, fields or {})) for name, content in (group or {}).items()]
-            for group in groups.values()
+            [
+                Source(name, content, checks.fields_for(name, fields or {}), purpose)
+                for name, content in (group or {}).items()
+            ]
+            for purpose, group in zip(("train", "val", "test"), groups.values(), strict=True)
         )
         self.tokenizer: Any = tokenizer
         self.seq_len = int(seq_len)
@@ -117,6 +138,8 @@ class TextDataModule(LightningDataModule):
         self.weights = weights
         self.val_fraction = val_fraction
         self.chat_template = chat_template
+        self.chat_template_kwargs = chat_template_kwargs
+        self.eos_token = eos_token
         self.add_bos = add_bos
         self.add_eos = add_eos
         self.test_windows = test_windows
@@ -136,6 +159,7 @@ class TextDataModule(LightningDataModule):
             self._cache(source)
 
     def setup(self, stage: str | None = None) -> None:
+        """Lay out the rows of a Trainer stage, or of all stages, and warn of whatever is left out of them."""
         for source in self._sources_for(stage):
             self._report(source)
         if not hasattr(self, "token_bytes"):
@@ -155,11 +179,11 @@ class TextDataModule(LightningDataModule):
                 scoring_layout(self._cache(source), self.types.index(source.name), self.seq_len, stride, disjoint)
                 for source in self._sources_for("test")
             ]
-            self._rows["test"] = self._dataset(layouts, packed=False, counted=True)
+            self._rows["test"] = RowDataset(layouts, self.seq_len, self._view().pad_id, False, self._count)
         self._caches.clear()  # ranks that skip prepare_data must not keep a stale cache either
 
     def train_dataloader(self) -> DataLoader[Row]:
-        rows = self._rows_of("train", "fit")
+        rows = self.rows("train")
         sampler = MixingSampler(
             rows,
             *self._replicas_and_rank(),
@@ -175,21 +199,41 @@ class TextDataModule(LightningDataModule):
         return loader
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
-        rows = self._rows_of("val", "validate")
+        rows = self.rows("val")
         return self._evaluation_loader(rows, InterleavingSampler) if len(rows) else []
 
     def test_dataloader(self) -> DataLoader[Row]:
-        return self._evaluation_loader(self._rows_of("test", "test"), ShardSampler)
+        return self._evaluation_loader(self.rows("test"), ShardSampler)
 
     def predict_dataloader(self) -> DataLoader[Row]:
         return self.test_dataloader()
 
     def state_dict(self) -> dict[str, Any]:
         # Lightning restores a loader's own state only in mid-epoch, but always restores this.
-        return self._progress.state_dict()
+        return self._progress.state_dict() | {"stop_token_ids": list(self.stop_token_ids)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._progress.load_state_dict(state_dict)
+
+    @property
+    def has_test_sources(self) -> bool:
+        """Whether the test stage has sources of its own."""
+        return bool(self._test)
+
+    def rows(self, split: Literal["train", "val", "test"]) -> RowDataset:
+        """The rows of a split, as a map-style data set, once they are checked against the Trainer's model."""
+        if split not in self._rows:
+            stage = {"train": "fit", "val": "validate"}.get(split, split)
+            raise RuntimeError(f'Call setup("{stage}") before {split}_dataloader().')
+        rows = self._rows[split]
+        if isinstance(model := self._model(), torch.nn.Module):  # not in setup(): the module's may resize the model
+            largest = max((layout.cache.summary["largest_id"] for layout in rows.layouts if len(layout)), default=0)
+            checks.check_fits(model, self.vocab_size, largest, self.seq_len, rows.positions_used())
+            if split == "train":
+                checks.check_stops_can_train(
+                    model, {at: self._view().backend.id_to_token(at) for at in self.stop_token_ids}
+                )
+        return rows
 
     def _model(self) -> Any:
         return getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
@@ -202,20 +246,26 @@ class TextDataModule(LightningDataModule):
             "is no pretrained model at trainer.lightning_module.model to take it from."
         )
 
+    def _view(self) -> TokenizerView:
+        return self._load_encoder().tokenizer
+
     def _load_encoder(self) -> Encoder:
         if self._encoder is None:
-            self.tokenizer = load_tokenizer(self._default_tokenizer() if self.tokenizer is None else self.tokenizer)
+            if self.tokenizer is None:
+                options = getattr(self._model(), "tokenizer_options", {})
+                self.tokenizer = load_tokenizer(self._default_tokenizer(), options)
+            self.tokenizer = load_tokenizer(self.tokenizer)
             if self.chat_template is not None:
                 if not hasattr(self.tokenizer, "apply_chat_template"):
                     raise ValueError("chat_template needs a transformers tokenizer: give `tokenizer` a name or folder.")
-                self.tokenizer.chat_template = self.chat_template
-            view = TokenizerView(self.tokenizer)
+                self.tokenizer.chat_template = load_template(self.chat_template)
+            view = TokenizerView(self.tokenizer, self.eos_token)
             if (self.add_bos and view.start_id is None) or (self.add_eos and view.end_id is None):
                 rank_zero_warn(
                     "The tokenizer has no known end token, so documents go without one. "
                     "add_bos=False and add_eos=False say that this is meant."
                 )
-            self._encoder = Encoder(view, self.add_bos, self.add_eos)
+            self._encoder = Encoder(ChatTemplate(view, self.chat_template_kwargs or {}), self.add_bos, self.add_eos)
         return self._encoder
 
     def _sources_for(self, stage: str | None) -> list[Source]:
@@ -229,15 +279,12 @@ class TextDataModule(LightningDataModule):
         return self._caches[source]
 
     def _report(self, source: Source) -> None:
-        summary, view = self._cache(source).summary, self._load_encoder().tokenizer
-        if skipped := summary["skipped_records"]:
-            rank_zero_warn(
-                f"Source {source.name!r}: left out {skipped} of {skipped + summary['documents']} records, which have "
-                "nothing to score (an empty file, or no text, completion or assistant turn)."
-            )
+        summary, view = self._cache(source).summary, self._view()
+        for note in describe(summary):
+            rank_zero_warn(f"Source {source.name!r}: {note}.")
         if summary["unknown_tokens"] and view.unknown_id not in (view.start_id, view.end_id):
             rank_zero_warn(f"Source {source.name!r}: {summary['unknown_tokens']} tokens are the unknown token.")
-        if summary["chats"] and own_template(view) is None and hasattr(self.tokenizer, "chat_template"):
+        if summary["chats"] and getattr(self.tokenizer, "chat_template", "bare") in (None, ""):
             self.tokenizer.chat_template = PLAIN_TEMPLATE
 
     def _set_up_training(self) -> None:
@@ -258,17 +305,17 @@ class TextDataModule(LightningDataModule):
                     f"Source {source.name!r} is one document, so none of it is held out for validation. Give "
                     "val_sources or more documents (a .txt file is one), or set val_fraction=0."
                 )
-        self._rows["train"], self._rows["val"] = self._dataset(train, self.packing), self._dataset(val, self.packing)
+        for split, layouts in (("train", train), ("val", val)):
+            self._rows[split] = RowDataset(layouts, self.seq_len, self._view().pad_id, self.packing)
+        trained = [source for source in self._train if self.weights is None or self.weights[source.name]]
+        stops = sum((Counter(dict(self._cache(source).summary["stop_ids"])) for source in trained), Counter[int]())
+        self.stop_token_ids = [token for token, _ in stops.most_common()]
 
-    def _dataset(self, layouts: list[Layout], packed: bool, counted: bool = False) -> RowDataset:
-        return RowDataset(layouts, self.seq_len, self._load_encoder().tokenizer.pad_id, packed, counted)
-
-    def _rows_of(self, split: str, stage: str) -> RowDataset:
-        if split not in self._rows:
-            raise RuntimeError(f'Call setup("{stage}") before {split}_dataloader().')
-        if isinstance(model := self._model(), torch.nn.Module):  # not in setup(): the module's may resize the model
-            check_fits(model, self.vocab_size, self._rows[split])
-        return self._rows[split]
+    def _count(self, ids: Indices) -> Indices:
+        """The bytes, characters and words of tokens whose text was not given."""
+        counts = self._load_encoder().count(self._view().backend.decode(ids.tolist()))
+        counts[0] = int(self.token_bytes[torch.from_numpy(ids)].sum())  # exact even where a character is cut
+        return counts
 
     def _replicas_and_rank(self) -> tuple[int, int]:
         if self.trainer is not None or self.distributed_sampler_kwargs is not None:

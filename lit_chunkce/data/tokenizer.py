@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -12,8 +13,11 @@ _START_NAMES = ("<|begin_of_text|>", "<|startoftext|>", "<|bos|>", "<bos>", "<s>
 _END_NAMES = ("<|end_of_text|>", "<|endoftext|>", "<|eos|>", "<eos>", "</s>", "[EOS]", "[SEP]")
 
 
-def load_tokenizer(tokenizer: Any) -> Any:
-    """Open a tokenizer.json with ``tokenizers``, and a name or folder with transformers. An object is kept."""
+def load_tokenizer(tokenizer: Any, options: Mapping[str, Any] | None = None) -> Any:
+    """Open a tokenizer.json with ``tokenizers``, and a name or folder with transformers. An object is kept.
+
+    ``options`` are for ``from_pretrained``.
+    """
     if not isinstance(tokenizer, str | os.PathLike):
         return tokenizer
     name = os.path.expanduser(tokenizer)
@@ -26,22 +30,31 @@ def load_tokenizer(tokenizer: Any) -> Any:
         from transformers import AutoTokenizer
     except ImportError as error:
         raise ImportError(
-            f"The tokenizer {name!r} needs transformers: pip install 'lit-chunkce[hf]'. "
+            f"The tokenizer {name!r} needs transformers: pip install transformers. "
             "The path of a tokenizer.json works without it."
         ) from error
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **(options or {})})
 
 
 class TokenizerView:
     """A private copy of the tokenizer that neither pads, cuts nor adds tokens, and the tokens around a document."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, eos_token: str | None = None) -> None:
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if not isinstance(backend, Tokenizer):
             raise ValueError(
                 "tokenizer must be a name, a folder, a tokenizer.json, a tokenizers.Tokenizer or a transformers "
                 f"tokenizer that is backed by one, got {type(tokenizer).__name__}."
             )
+        if eos_token is not None:
+            if backend.token_to_id(eos_token) is None:
+                raise ValueError(
+                    f"eos_token={eos_token!r} is not in the tokenizer's vocabulary. Choose a token that is, or add it "
+                    "to the tokenizer and resize the model's embeddings."
+                )
+            # Templates write the tokenizer's end token, and it is saved with the model.
+            if not isinstance(tokenizer, Tokenizer):
+                tokenizer.eos_token = eos_token
         # The post-processor would also trim the offsets by which scored tokens are found.
         spec = json.loads(backend.to_str())
         spec.update(padding=None, truncation=None, post_processor=None)
@@ -51,10 +64,14 @@ class TokenizerView:
         self.backend = Tokenizer.from_str(json.dumps(spec))
         self.special_tokens: list[str] = [added["content"] for added in spec["added_tokens"] if added["special"]]
         self.bos_token = self._find(("bos_token", "cls_token"), _START_NAMES)
-        self.eos_token = self._find(("eos_token", "sep_token"), _END_NAMES)
+        self.eos_token = eos_token or self._find(("eos_token", "sep_token"), _END_NAMES)
         self.end_id = self._id(self.eos_token)
         self.start_id = self._id(self.bos_token or self.eos_token)
         self.unknown_id: int | None = spec["model"].get("unk_id", self._id(spec["model"].get("unk_token")))
+        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        # The tokens that a template may end a turn with. Some tokenizers do not mark those as special.
+        added = (token["content"] for token in spec["added_tokens"] if token["content"].strip())
+        self.control_tokens: list[str] = list(dict.fromkeys([*added, *filter(None, [self.eos_token])]))
         self.pad_id = self.end_id or 0
         named_tokens = getattr(tokenizer, "special_tokens_map", {})  # chat templates read these
         identity = json.dumps([spec, self.start_id, self.end_id, named_tokens], sort_keys=True, default=str)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from lit_chunkce.data import files
+from lit_chunkce.data import files, readers
 
 TEXTS = ["héllo\nworld", "今天 🙂", "a\u2028b"]
 CLEAN = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -20,6 +20,12 @@ FORMS = {
     "key case": CLEAN.replace('"text"', '"Text"').encode(),
     "extra keys": CLEAN.replace("{", '{"id": 1, "messages": null, ').encode(),
     "array": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
+    "array, last comma": json.dumps([{"text": text} for text in TEXTS], indent=2).replace("}\n]", "},\n]").encode(),
+    "array in utf-16": json.dumps([{"text": text} for text in TEXTS]).encode("utf-16"),
+    "indented records": "".join(json.dumps({"text": text}, indent=2) for text in TEXTS).encode(),
+    "joined without a line feed": CLEAN.replace("}\n", "}").encode(),
+    "nan and huge numbers": CLEAN.replace("{", '{"a": NaN, "b": 123456789012345678901234567890, ').encode(),
+    "ctrl-z": (CLEAN + "\x1a").encode(),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
 
@@ -27,7 +33,7 @@ FORMS = {
 @pytest.mark.parametrize("block", [3, 2**16])
 @pytest.mark.parametrize("form", FORMS)
 def test_saved_forms_give_the_clean_result(form, block, tmp_path, make, scored, monkeypatch):
-    monkeypatch.setattr(files, "_BLOCK_CHARS", block)
+    monkeypatch.setattr(files, "_PIECE_CHARS", block)
     path = tmp_path / ("x.jsonl.gz" if form == "gzip" else "x.jsonl")
     path.write_bytes(FORMS[form])
     assert scored(make(path, "test").test_dataloader()) == TEXTS
@@ -46,6 +52,23 @@ def test_saved_forms_give_the_clean_result(form, block, tmp_path, make, scored, 
         (b'{"Text": "a", "TEXT": "b"}', "could each be"),
         (b'{"text": "a", "prompt": "b", "completion": "c"}', "has both"),
         (b'{"messages": [{"role": "asistant", "content": "a"}]}', "asistant"),
+        (b'{"text": "a\0"}', "NUL byte"),
+        (b'{"messages": "a"}', "expected a list of messages"),
+        (b'{"messages": [{"role": "user"}]}', "'content' of message 1 must be a string"),
+        (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "must be 0 or 1"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [1]}]}', "expected a tool call"),
+        (b'{"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]}', "not valid JSON"),
+        (b'{"messages": [{"role": "assistant", "content": "a"}], "tools": 1}', "tools must be a list"),
+        (b'{"instruction": "a", "output": "b", "chat_template_kwargs": 1}', "must be a mapping"),
+        (b'{"instruction": "a", "output": "b", "chat_template_kwargs": {"tokenize": true}}', "cannot set"),
+        (b'{"instruction": "a", "output": "b", "history": ["a"]}', "pairs"),
+        (b'{"input_ids": [1, 259]}', "259.*beyond the tokenizer's vocabulary"),
+        (b'{"input_ids": [1, -1]}', "-1.*beyond"),
+        (b'{"input_ids": [1.5]}', "list of integers"),
+        (b'{"input_ids": [[1], [1, 2]]}', "list of integers"),
+        (b'{"input_ids": [1, 2], "labels": [2]}', "1 entries"),
+        (b'{"input_ids": [1, 2], "labels": [2, -100]}', "do not shift"),
+        (b'{"input_ids": [1, 2], "shift_labels": [2, -100]}', "Give 'labels'"),
         (b'"a"', "expected a record"),
         (b"// a comment", "where it reads '// a comment'"),
     ],
@@ -66,7 +89,7 @@ def test_a_file_that_is_cut_short_is_refused(content, cause, tmp_path, make):
 
 
 def test_record_size_limit(tmp_path, make, monkeypatch):
-    monkeypatch.setattr(files, "MAX_RECORD_CHARS", 100_000)
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 100_000)
     (tmp_path / "x.jsonl").write_text(json.dumps({"text": "a" * 300_000}))
     with pytest.raises(ValueError, match="line 1: the record is longer than 100,000"):
         make(tmp_path / "x.jsonl")
@@ -87,11 +110,44 @@ def test_folders_globs_and_lists(tmp_path, make, scored):
         make(tmp_path / "missing.txt")
 
 
+def test_a_bad_byte_far_down_is_located_and_an_encoding_can_be_stated(tmp_path, make, scored):
+    path = tmp_path / "x.txt"
+    path.write_bytes(b"a line\r\n" * 5000 + "café".encode("cp1252"))
+    with pytest.raises(ValueError, match=r"x\.txt, line 5001: not valid UTF-8.*encoding"):
+        make(path)
+    data = make({"main": {"path": path, "encoding": "cp1252"}}, "test", seq_len=2**16)
+    assert scored(data.test_dataloader()) == ["a line\n" * 5000 + "café\n"]
+
+
+def test_other_text_files_are_read_when_they_are_named(tmp_path, make, scored):
+    folder = tmp_path / "repo"
+    folder.mkdir()
+    for name in ("a.md", "b.zig", "c.txt", "index.csv"):
+        (folder / name).write_text(name)
+    assert scored(make([folder / "a.md", f"{tmp_path}/**/*.zig"], "test").test_dataloader()) == ["a.md\n", "b.zig\n"]
+    for source in (folder, f"{folder}/*"):
+        with pytest.warns(UserWarning, match="left out 3 file"):
+            assert scored(make(source, "test").test_dataloader()) == ["c.txt\n"]
+    with pytest.raises(ValueError, match="cannot tell the format"):
+        make(folder / "b.zig")
+
+
+def test_links_give_each_document_once(tmp_path, make, scored):
+    folder = tmp_path / "set"
+    (folder / "sub").mkdir(parents=True)
+    (folder / "sub" / "a.txt").write_text("one")
+    (folder / "latest").symlink_to("sub")
+    (folder / "b.txt").symlink_to("sub/a.txt")
+    (folder / "sub" / "up").symlink_to("..")
+    for source in (folder, f"{folder}/*/*.txt", [folder, folder / "latest"]):
+        assert scored(make(source, "test").test_dataloader()) == ["one\n"]
+
+
 def test_field_names_by_source_and_generators(make, scored):
     sources = {"../a": ({"body": text, "text": "no"} for text in TEXTS), "b": [{"q": "1+1=", "a": "2"}]}
     data = make(sources, "test", fields={"text": "body", "b": {"prompt": "q", "completion": "a"}})
     assert scored(data.test_dataloader()) == [*TEXTS, "2"]
-    assert [path.name[:3] for path in data.cache_dir.iterdir()] == ["v1-", "v1-"]
+    assert [path.name[:3] for path in data.cache_dir.iterdir()] == ["v2-", "v2-"]
 
 
 def test_an_empty_file_among_others_is_reported(tmp_path, make):

@@ -122,7 +122,20 @@ def test_encoding_in_passages_changes_nothing(kind, prompt_chars, make, monkeypa
     whole = tokenizer.encode(text)
     expected = [token for token, (_, end) in zip(whole.ids, whole.offsets, strict=True) if end > prompt_chars]
     assert [label for batch in batches for label in batch["shift_labels"][0].tolist() if label != -100] == expected
-    assert total_counts(batches) == counts_of(text[prompt_chars:])
+    first = min(start for start, end in whole.offsets if end > prompt_chars)
+    assert total_counts(batches) == counts_of(text[first:])
+
+
+def test_nats_and_bytes_cover_the_same_text_after_a_prompt(make):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(special_tokens=[END], initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.train_from_iterator(["the answer is unknown"], trainer)
+    for cut, scored_text in ((13, " unknown"), (14, " unknown"), (16, " unknown"), (5, " answer is unknown")):
+        record = {"prompt": "the answer is unknown"[:cut], "completion": "the answer is unknown"[cut:]}
+        (batch,) = make([record], "test", tokenizer=tokenizer).test_dataloader()
+        assert tokenizer.decode(batch["shift_labels"][batch["shift_labels"] != -100].tolist()) == scored_text
+        assert total_counts([batch]) == counts_of(scored_text)
 
 
 def test_split_is_by_document_and_keeps_copies_together(make, scored):

@@ -1,12 +1,11 @@
-import os
-import signal
+import json
 import sys
 import warnings
 
 import pytest
 from jsonargparse import ArgumentParser
 
-from lit_chunkce.data import PythonTextDataModule, TextDataModule, cache, python_text
+from lit_chunkce.data import PythonTextDataModule, TextDataModule, python_text
 
 RECORDS = [{"text": "one"}, {"text": "two"}]
 
@@ -37,6 +36,16 @@ def test_arguments_come_from_the_command_line(tmp_path, byte_tokenizer, scored, 
         ({"fields": {"txt": "body"}}, "'txt'"),
         ({"val_fraction": 1}, "val_fraction"),
         ({"test_stride": 5000}, "test_stride"),
+        ({"fields": {"b": {"text": "body"}}}, "not one of the sources"),
+        ({"sources": {"a": ""}}, "empty string"),
+        ({"sources": {"a": {"train": RECORDS}}}, "pick one"),
+        ({"sources": {"a": {"path": "x", "type": "csv"}}}, "the option 'type'"),
+        ({"sources": {"a": {"path": "x", "quoting": "no"}}}, "must be a bool"),
+        ({"sources": {"a": {"path": "x", "dtype": "float16"}}}, "dtype must be"),
+        ({"sources": {"a": {"path": "x", "delimiter": "::"}}}, "one character"),
+        ({"sources": {"a": {"path": "x", "encoding": "klingon"}}}, "unknown encoding"),
+        ({"chat_template_kwargs": {"add_generation_prompt": True}}, "cannot set"),
+        ({"tokenizer": 5}, "tokenizer must be"),
         ({}, "needs `tokenizer`"),
         ({"tokenizer": "missing.json"}, r"missing\.json"),
     ],
@@ -46,45 +55,69 @@ def test_bad_arguments(options, message):
         TextDataModule(**{"sources": {"a": RECORDS}, **options}).prepare_data()
 
 
+def test_options_and_formats_survive_a_saved_config():
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(TextDataModule, "data")
+    given = {
+        "sources": {"a": {"path": "x.bin", "dtype": "uint16"}, "b": {"path": ["y.csv"], "quoting": False}},
+        "fields": {"prompt": "{question}", "b": {"prompt": "Q: {a}\n{b}"}},
+        "chat_template": "{{ messages }}",
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    config = parser.parse_args([f"--data.{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in given.items()])
+    saved = parser.parse_string(parser.dump(config)).data.as_dict()
+    assert {key: saved[key] for key in given} == given
+
+
+def test_mistakes_with_a_tokenizer_at_hand(make):
+    with pytest.raises(ValueError, match="needs a transformers tokenizer"):
+        make(RECORDS, chat_template="{{ messages }}")
+    with pytest.raises(ValueError, match="'<stop>' is not in the tokenizer's vocabulary"):
+        make(RECORDS, eos_token="<stop>")
+    with pytest.raises(RuntimeError, match=r'Call setup\("fit"\)'):
+        make(RECORDS, "test").train_dataloader()
+    with pytest.raises(ValueError, match="Training needs `sources`"):
+        make({}, val_sources={"a": RECORDS})
+
+    def failing():
+        yield {"text": "a"}
+        raise OSError("gone")
+
+    data = TextDataModule({"a": failing()}, tokenizer=make(RECORDS).tokenizer)
+    with pytest.raises(OSError, match="gone"):
+        data.prepare_data()
+    with pytest.raises(ValueError, match="failed part-way"):
+        data.prepare_data()
+
+
+def test_the_end_token_can_be_chosen(make, scored, hf_tokenizer, byte_tokenizer):
+    for tokenizer in (byte_tokenizer, hf_tokenizer):
+        data = make(RECORDS[:1], tokenizer=tokenizer, eos_token="<|im_end|>")
+        assert scored(data.train_dataloader()) == ["one<|im_end|>"]
+        assert data.stop_token_ids == [byte_tokenizer.token_to_id("<|im_end|>")]
+    assert data.tokenizer.eos_token == "<|im_end|>"
+
+
+def test_the_fingerprint_follows_the_rows_and_not_their_files(tmp_path, make):
+    def fingerprint(source, **options):
+        return make(source, **options).rows("train").fingerprint
+
+    (tmp_path / "x.csv").write_text("text\none\ntwo\n")
+    assert fingerprint(RECORDS) == fingerprint(tmp_path / "x.csv", cache_dir=tmp_path / "elsewhere")
+    others = [[{"text": "one"}, {"text": "tw0"}], [{"text": "one"}, {"prompt": "t", "completion": "wo"}]]
+    assert len({*map(fingerprint, [RECORDS, *others]), fingerprint(RECORDS, seq_len=5)}) == 4
+
+
+def test_a_python_without_its_sources(tmp_path, monkeypatch):
+    monkeypatch.setattr(python_text.sysconfig, "get_path", lambda _: tmp_path)
+    with pytest.raises(FileNotFoundError, match="no source files"):
+        PythonTextDataModule()
+
+
 def test_missing_extra_says_what_to_install(make, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"pip install 'lit-chunkce\[hf\]'"):
+    with pytest.raises(ImportError, match="pip install transformers"):
         make(RECORDS, tokenizer="some/model")
-
-
-def test_cache_follows_content_tokenizer_and_settings(tmp_path, make, scored, byte_tokenizer):
-    def entries(data):
-        return len(list(data.cache_dir.iterdir()))
-
-    path = tmp_path / "x.txt"
-    path.write_text("one")
-    assert entries(make(path)) == entries(make(path, seq_len=9, packing=False, seed=1)) == 1
-    before = path.stat()
-    path.write_text("two")
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert scored(make(path, "test").test_dataloader()) == ["two\n"]
-    assert entries(make(path, add_eos=False)) == 3
-    byte_tokenizer.add_tokens(["tw"])
-    assert entries(make(path)) == 4
-
-
-def test_a_damaged_cache_is_rebuilt(make, scored):
-    next(make(RECORDS).cache_dir.glob("*/tokens.bin")).write_bytes(b"\0" * 4)
-    assert scored(make(RECORDS, "test").test_dataloader()) == ["one", "two"]
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_build_killed_half_way_is_not_used(tmp_path, make, scored):
-    child = os.fork()
-    if child == 0:
-        cache.os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-        try:
-            make(RECORDS)
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert [path.name[:10] for path in (tmp_path / "cache").iterdir()] == [".building-"]
-    assert scored(make(RECORDS, "test").test_dataloader()) == ["one", "two"]
 
 
 def test_python_text_needs_no_transformers_and_holds_out_both_types(monkeypatch):

@@ -1,0 +1,125 @@
+"""Checking a conversation, and bringing OpenAI's and ShareGPT's spellings of it to the one that templates read."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+
+TOOL_ROLES = ("tool", "function", "ipython")
+ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
+REASONING = ("reasoning_content", "reasoning", "thinking")  # transformers gives a template the one that it reads
+_CALL = "function_call"  # a role in ShareGPT, and a key in OpenAI's older files
+_ROLE_ALIASES = {
+    "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant",
+    "ai": "assistant", "tool_call": _CALL, "observation": "tool", "function_response": "tool", "tool_response": "tool",
+}  # fmt: skip
+_SWITCHES = ("weight", "train", "loss")  # what OpenAI, Axolotl and ms-swift call it
+
+
+def parse_messages(value: Any, fields: Mapping[str, str]) -> list[Message]:
+    """The messages, each with a ``role`` and a ``content`` or None. One that is not scored has ``weight`` 0."""
+    value = from_json(value)
+    if not isinstance(value, list | tuple) or not all(isinstance(message, Mapping) for message in value):
+        raise ValueError(f'expected a list of messages such as {{"role": ..., "content": ...}}, got {show(value)}')
+    messages: list[Message] = []
+    for number, raw in enumerate(value, 1):
+        message = _message(raw, f"message {number}", fields)
+        previous = messages[-1] if messages else {}
+        if message["role"] == "function" and any(earlier.get("tool_calls") for earlier in messages):
+            message["role"] = "tool"
+        if message["role"] != _CALL:
+            messages.append(message)
+        elif previous.get("tool_calls") and previous.get("weight") == message.get("weight"):
+            previous["tool_calls"] += message["tool_calls"]  # calls in a row are made in one turn
+        else:
+            messages.append({**message, "role": "assistant"})
+    return messages
+
+
+def _message(raw: Mapping[Any, Any], name: str, fields: Mapping[str, str]) -> Message:
+    role_key, content_key = fields.get("role", "role"), fields.get("content", "content")
+    if look_up(raw, role_key) is None and look_up(raw, "from") is not None:
+        role_key, content_key = "from", fields.get("content", "value")
+    role = _role(check_text(look_up(raw, role_key), f"{role_key!r} of {name} (other names go in `fields`)"), name)
+    # Templates read other keys too, such as reasoning_content.
+    taken = (role_key.lower(), content_key.lower(), *_SWITCHES, "tool_calls", _CALL)
+    message = {key: item for key, item in raw.items() if str(key).strip().lower() not in taken and item is not None}
+    content, calls = look_up(raw, content_key), look_up(raw, "tool_calls") or look_up(raw, _CALL)
+    if role == _CALL:
+        content, calls = None, calls or content or ""
+    if calls or role == _CALL:
+        calls = from_json(calls)
+        calls = calls if isinstance(calls, list | tuple) else [calls]
+        message["tool_calls"] = [_tool_call(call, name) for call in calls]
+    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+        content = "".join(check_text(part["text"], f"each part of {name}") for part in content)
+    if role in TOOL_ROLES and content is not None and not isinstance(content, str):
+        content = content if isinstance(content, dict | list) else json.dumps(content)
+    elif content is not None or not any(message.get(key) for key in ("tool_calls", *REASONING)):
+        content = check_text(content, f"{content_key!r} of {name}")
+    for key in _SWITCHES:
+        if (switch := look_up(raw, key)) not in (None, 0, 1):
+            raise ValueError(f"{key!r} of {name} must be 0 or 1, since a turn is scored or not, got {show(switch)}")
+        if switch == 0:
+            message["weight"] = 0
+    return {**message, "role": role, "content": content}
+
+
+def _role(given: str, name: str) -> str:
+    role = given.strip().lower()
+    role = _ROLE_ALIASES.get(role, role)
+    if role in (*ROLES, _CALL):
+        return role
+    # A template may have roles of its own, but a misspelled assistant would go unscored.
+    if not role or difflib.get_close_matches(role, ROLES, cutoff=0.75):
+        raise ValueError(f"{name} has the role {given!r}; expected one of {', '.join(ROLES)}")
+    return given
+
+
+def _tool_call(call: Any, name: str) -> dict[str, Any]:
+    """``{"type": "function", "function": {"name": ..., "arguments": {...}}}``, with the arguments decoded."""
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f'{name}: expected a tool call such as {{"name": ..., "arguments": ...}}, got {show(call)}')
+    arguments = from_json(function.get("arguments", function.get("parameters")) or {})
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+        raise ValueError(f"{name}: the arguments of {function['name']!r} are not valid JSON: {arguments[:60]!r}")
+    outer = {key: item for key, item in call.items() if item is not None and (function is not call or key == "id")}
+    return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def from_json(value: Any) -> Any:
+    """The list or mapping that a string spells in JSON, as a table's cell must. Anything else is left as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def look_up(raw: Mapping[Any, Any], key: str) -> Any:
+    """The value under ``key``, or else under the one key that differs from it only in case or padding."""
+    if raw.get(key) is not None:
+        return raw[key]
+    alike = [name for name in raw if str(name).strip().lower() == key.lower() and raw[name] is not None]
+    if len(alike) > 1:
+        raise ValueError(f"the keys {alike} could each be {key!r}. Name one in `fields`")
+    return raw[alike[0]] if alike else None
+
+
+def check_text(value: Any, name: str) -> str:
+    """``value``, if it is a string that a tokenizer can take."""
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be a string, got {show(value)}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} holds half of a surrogate pair, {value[error.start]!r}, which is not text") from None
+    return value
+
+
+def show(value: Any) -> str:
+    """A value, cut short for an error message."""
+    return "nothing" if value is None else f"{type(value).__name__} {repr(value)[:60]}"

@@ -1,0 +1,102 @@
+"""Finding what a chat template leaves out.
+
+Searching its output for a message's text would not do: a short answer is found anywhere, and a quoted one nowhere.
+So a copy of the conversation gets a unique mark at both ends of each stretch of text, and the marks are looked for.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_chunkce.data.messages import REASONING, TOOL_ROLES, Message
+from lit_chunkce.data.template import TAG
+
+_BOOKKEEPING = ("role", "content", "tool_calls", "weight", "id", "type", "tool_call_id", *REASONING)
+_TAGS = re.compile(f"({TAG})")  # left whole, since templates cut at tags such as </think>
+
+
+@dataclass
+class Trace:
+    """One thing that a record holds. It is shown in full by a text that has all of its ``marks``."""
+
+    what: str
+    turn: int | None  # None for what belongs to no message
+    marks: list[str] = field(default_factory=list)
+    stretches: list[str] = field(default_factory=list)  # the text between the marks
+
+
+class Traced:
+    """The marked copy of a conversation's ``messages`` and ``variables``, and their ``traces``."""
+
+    def __init__(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        self.traces: list[Trace] = []
+        self._count = 0
+        self.messages = [self._message(turn, message) for turn, message in enumerate(messages)]
+        self.variables = dict(variables)
+        if tools := variables.get("tools"):
+            trace = self._trace("the list of tools", None)
+            self.variables["tools"] = [self._tool(tool, trace) for tool in tools]
+        if documents := variables.get("documents"):
+            self.variables["documents"] = self._mark(documents, self._trace("the documents", None))
+        self.traces = [trace for trace in self.traces if trace.marks]
+
+    def _message(self, turn: int, message: Message) -> Message:
+        owner = f"of a message with the role {message['role']}"
+        marked = {**message, "content": self._mark(message["content"], self._trace(f"the content {owner}", turn))}
+        # Files give the same reasoning under two names, for the sake of different templates.
+        for text in dict.fromkeys(message[key] for key in REASONING if isinstance(message.get(key), str)):
+            copy = self._mark(text, self._trace(f"the reasoning {owner}", turn))
+            marked |= {key: copy for key in REASONING if message.get(key) == text}
+        if "tool_calls" in message:
+            trace = self._trace(f"the tool calls {owner}", turn)
+            marked["tool_calls"] = [
+                {**call, "function": self._mark(call["function"], trace)} for call in message["tool_calls"]
+            ]
+        return marked
+
+    def _tool(self, tool: Any, trace: Trace) -> Any:
+        """Only names and descriptions are marked, since templates branch on the rest of a schema."""
+        if not isinstance(tool, Mapping):
+            return tool
+        if isinstance(tool.get("function"), Mapping):
+            return {**tool, "function": self._tool(tool["function"], trace)}
+        return {**tool, **{key: self._mark(tool[key], trace) for key in ("name", "description") if key in tool}}
+
+    def _trace(self, what: str, turn: int | None) -> Trace:
+        self.traces.append(Trace(what, turn))
+        return self.traces[-1]
+
+    def _mark(self, value: Any, trace: Trace) -> Any:
+        if isinstance(value, list):
+            return [self._mark(item, trace) for item in value]
+        if isinstance(value, Mapping):  # a number cannot take a mark, so its key does
+            return {
+                self._mark(key, trace) if isinstance(item, int | float) else key: self._mark(item, trace)
+                for key, item in value.items()
+            }
+        if not isinstance(value, str):
+            return value
+        parts = _TAGS.split(value)
+        for index in range(0, len(parts), 2):
+            if stretch := parts[index].strip():
+                self._count += 2
+                opening, closing = (f"86421{number:06}97530" for number in (self._count, self._count + 1))
+                parts[index] = parts[index].replace(stretch, opening + stretch + closing, 1)
+                trace.marks += [opening, closing]
+                trace.stretches.append(stretch)
+        return "".join(parts)
+
+
+def unread_keys(message: Message, template: str) -> list[str]:
+    """A message's other keys, such as a speaker's ``name``, that the template's source never mentions."""
+    skipped = (*_BOOKKEEPING, "name") if message["role"] in TOOL_ROLES else _BOOKKEEPING
+    return [
+        key
+        for key, value in message.items()
+        if key not in skipped and value and isinstance(value, str | list | dict) and not _mentions(template, str(key))
+    ]
+
+
+def _mentions(template: str, key: str) -> bool:
+    return re.search(rf"""[.'"]{re.escape(key)}\b""", template) is not None
