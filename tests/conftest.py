@@ -50,10 +50,24 @@ def half_matmuls(request, monkeypatch):
     for kind in ("cpu", "cpu_bf16"):
         described = replace(device.DEVICES[kind], half_dtypes=dtypes, float32_out=bool(dtypes))
         monkeypatch.setitem(device.DEVICES, kind, described)
+    _let_the_cpu_add_into_float32(monkeypatch)
+    return request.param
+
+
+def _let_the_cpu_add_into_float32(monkeypatch):
     addmm = torch.addmm
 
     def addmm_into_float32(total, left, right, *, out_dtype=None, **kwargs):  # the CPU lacks out_dtype
         return addmm(total, left.to(out_dtype or left.dtype), right.to(out_dtype or right.dtype), **kwargs)
 
     monkeypatch.setattr(torch, "addmm", addmm_into_float32)
-    return request.param
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    """CPU tensors take the host code's CUDA branch."""
+    from lit_chunkce.ops.engine import device
+
+    for kind in ("cpu", "cpu_bf16"):
+        monkeypatch.setitem(device.DEVICES, kind, device.DEVICES["cuda"])
+    _let_the_cpu_add_into_float32(monkeypatch)

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 
 
-def plain_logits(hidden, weight, bias=None, logit_scale=1.0, softcap=None, vocab_size=None, banned=None):
-    z = F.linear(hidden, weight, bias)[..., :vocab_size]
+def plain_logits(hidden, weight, bias=None, logit_scale=1.0, softcap=None, vocab_size=None, banned=None, adapter=()):
+    z = F.linear(hidden, weight, bias)
+    z = (z + F.linear(*adapter).to(z.dtype) if adapter else z)[..., :vocab_size]
     z = z.to(torch.promote_types(z.dtype, torch.float32)) * logit_scale
     if softcap:
         z = softcap * torch.tanh(z / softcap)
@@ -33,6 +34,10 @@ def plain_loss(
     return reduce(losses, counted if class_weights is None else counted * class_weights[labels], reduction)
 
 
+def plain_logprobs(z, labels):
+    return z.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)
+
+
 def plain_entropy(z):
     log_p = z.log_softmax(-1)
     return -(log_p.exp() * log_p.masked_fill(log_p.isinf(), 0)).sum(-1)
@@ -44,7 +49,7 @@ def plain_rank(z, labels):
 
 
 def plain_divergence(student, teacher, kind, jsd_weight=0.5):
-    """Per token, from final logits in which no word is banned."""
+    """Per token, from final logits in which no entry is banned."""
     log_p, log_q = student.log_softmax(-1), teacher.log_softmax(-1)
 
     def kl(first, second):
@@ -58,11 +63,11 @@ def plain_divergence(student, teacher, kind, jsd_weight=0.5):
     return kl(log_q, log_p) if kind == "forward_kl" else kl(log_p, log_q)
 
 
-def problem(tokens=11, width=8, words=150, dtype=torch.float64, ignored=0.3, device="cpu"):
+def problem(tokens=11, width=8, vocab=150, dtype=torch.float64, ignored=0.3, device="cpu"):
     shape = (tokens,) if isinstance(tokens, int) else tokens
     hidden = torch.randn(*shape, width, device=device).to(dtype).requires_grad_()
-    weight = (torch.randn(words, width, device=device) * 2 / width**0.5).to(dtype).requires_grad_()
-    labels = torch.randint(words, shape, device=device).masked_fill(torch.rand(shape, device=device) < ignored, -100)
+    weight = (torch.randn(vocab, width, device=device) * 2 / width**0.5).to(dtype).requires_grad_()
+    labels = torch.randint(vocab, shape, device=device).masked_fill(torch.rand(shape, device=device) < ignored, -100)
     return hidden, weight, labels
 
 

@@ -1,29 +1,44 @@
-"""The public functions on hidden states and heads."""
+"""The public losses on hidden states and heads, and on logits that exist already."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from lit_chunkce._validation import check_integer, check_number, check_positive
-from lit_chunkce.ops.options import LossOptions, check_option_names
+from lit_chunkce.ops.checks import check_label_values, check_labels
+from lit_chunkce.ops.options import (
+    CrossEntropyKeywords,
+    DistillationKeywords,
+    HeadKeywords,
+    LogprobKeywords,
+    LossKeywords,
+    LossOptions,
+    options_for,
+)
 from lit_chunkce.ops.request import Head, Request, Targets
 from lit_chunkce.ops.score import score
 from lit_chunkce.ops.stats import TokenStats, present_fields
 
-_NOT_FOR_LOGPROBS = ("reduction", "class_weights", "label_smoothing", "z_loss", "extra_stats", "gradient_tolerance")
 
-
+# fmt: off
 @overload
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_stats: Literal[True], **options: Any
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_stats: Literal[False] = False,
+    **options: Unpack[CrossEntropyKeywords],
+) -> Tensor: ...
+@overload
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_stats: Literal[True],
+    **options: Unpack[CrossEntropyKeywords],
 ) -> tuple[Tensor, TokenStats]: ...
 @overload
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_stats: Literal[False] = False, **options: Any
-) -> Tensor: ...
-def linear_cross_entropy(  # type: ignore[misc]
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_stats: bool, **options: Unpack[CrossEntropyKeywords]
+) -> Tensor | tuple[Tensor, TokenStats]: ...
+# fmt: on
+def linear_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
     labels: Tensor,
@@ -32,7 +47,7 @@ def linear_cross_entropy(  # type: ignore[misc]
     ignore_index: int = -100,
     reduction: str = "mean",
     token_weights: Tensor | None = None,
-    class_weights: Tensor | None = None,
+    class_weights: list[float] | Tensor | None = None,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
@@ -49,9 +64,25 @@ def linear_cross_entropy(  # type: ignore[misc]
 ) -> Tensor | tuple[Tensor, TokenStats]:
     """``F.cross_entropy(F.linear(hidden, weight, bias), labels)`` without the logits.
 
-    ``hidden`` is [..., D], ``weight`` [V, D] and ``labels`` [...]. Nothing is shifted. ``token_weights`` is shaped
-    like the labels. With ``vocab_group``, ``weight`` and ``bias`` are this rank's rows, in rank order.
-    ``LossOptions`` describes the other options. Returns the loss, or (loss, TokenStats) with ``return_stats``.
+    ``LossOptions`` describes the arguments that are not listed here.
+
+    Args:
+        hidden: The final hidden states, [..., D].
+        weight: The head's weight, [V, D].
+        labels: Each position's vocabulary entry or ``ignore_index``, [...]. Nothing is shifted.
+        bias: The head's bias, [V].
+        token_weights: Multiplies each token's loss, [...]. A token of weight 0 is ignored.
+        return_stats: Also return the ``TokenStats`` of the same pass.
+        vocab_group: The ranks that share the vocabulary. ``weight`` and ``bias`` are this rank's rows, in rank order.
+
+    Returns:
+        The loss, in float32 or float64: a scalar, or [...] with ``reduction="none"``. With ``return_stats``,
+        (loss, stats).
+
+    Example:
+        >>> hidden, weight = torch.ones(2, 5, 8), torch.zeros(100, 8)
+        >>> linear_cross_entropy(hidden, weight, torch.randint(100, (2, 5)))  # log(100)
+        tensor(4.6052)
     """
     options = LossOptions(
         ignore_index=ignore_index, reduction=reduction, class_weights=class_weights, label_smoothing=label_smoothing,
@@ -59,12 +90,26 @@ def linear_cross_entropy(  # type: ignore[misc]
         memory_budget=memory_budget, backend=backend, static_shapes=static_shapes, extra_stats=extra_stats,
         gradient_tolerance=gradient_tolerance,
     )  # fmt: skip
-    head = _head("weight", hidden, weight, bias)
     request = Request("loss", options, stats=bool(return_stats), vocab_group=vocab_group)
-    result = score(head, Targets(labels, token_weights), request)
+    result = score(linear_head("weight", hidden, weight, bias), Targets(labels, token_weights), request)
     return result.value if result.stats is None else (result.value, result.stats)
 
 
+# fmt: off
+@overload
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_entropy: Literal[False] = False,
+    **options: Unpack[LogprobKeywords],
+) -> Tensor: ...
+@overload
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_entropy: Literal[True], **options: Unpack[LogprobKeywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, labels: Tensor, *, return_entropy: bool, **options: Unpack[LogprobKeywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
 def token_logprobs(
     hidden: Tensor,
     weight: Tensor,
@@ -75,25 +120,53 @@ def token_logprobs(
     banned: Tensor | None = None,
     bias: Tensor | None = None,
     vocab_group: "torch.distributed.ProcessGroup | None" = None,
-    **options: Any,
-) -> Any:
-    """Each label's log-probability, or (log-probabilities, entropies). Both are differentiable, and 0 where ignored.
+    **options: Unpack[HeadKeywords],
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Each label's log-probability, without the logits.
 
-    The final logits are divided by ``temperature``. ``banned`` is a [V] bool mask of words that get probability 0.
-    ``options`` are the head and chunk options of ``linear_cross_entropy``.
+    Args:
+        hidden: The final hidden states, [..., D].
+        weight: The head's weight, [V, D].
+        labels: Each position's vocabulary entry or ``ignore_index``, [...]. Nothing is shifted.
+        temperature: Divides the final logits.
+        return_entropy: Also return each position's entropy.
+        banned: A bool mask of the entries that get probability 0, [V].
+        bias: The head's bias, [V].
+        vocab_group: As in ``linear_cross_entropy``.
+        **options: The head and chunk options of ``LossOptions``.
+
+    Returns:
+        The log-probabilities, [...], or (log-probabilities, entropies). Both are differentiable, and 0 where ignored.
+
+    Example:
+        >>> token_logprobs(torch.ones(2, 8), torch.zeros(100, 8), torch.tensor([7, -100]))
+        tensor([-4.6052,  0.0000])
     """
-    check_option_names("token_logprobs", options)
-    for name in _NOT_FOR_LOGPROBS:
-        if name in options:
-            raise TypeError(f"token_logprobs takes no {name}: it returns plain log-probabilities.")
     request = Request(
-        "logprobs", LossOptions(**options), stats=False, vocab_group=vocab_group, temperature=temperature,
-        banned=banned, entropy=bool(return_entropy),
+        "logprobs", options_for("token_logprobs", HeadKeywords, options), stats=False, vocab_group=vocab_group,
+        temperature=temperature, banned=banned, entropy=bool(return_entropy),
     )  # fmt: skip
-    result = score(_head("weight", hidden, weight, bias), Targets(labels), request)
-    return (result.value, result.entropy) if return_entropy else result.value
+    result = score(linear_head("weight", hidden, weight, bias), Targets(labels), request)
+    return result.value if result.entropy is None else (result.value, result.entropy)
 
 
+# fmt: off
+@overload
+def distillation_loss(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, labels: Tensor, *,
+    return_stats: Literal[False] = False, **options: Unpack[DistillationKeywords],
+) -> Tensor: ...
+@overload
+def distillation_loss(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, labels: Tensor, *,
+    return_stats: Literal[True], **options: Unpack[DistillationKeywords],
+) -> tuple[Tensor, TokenStats]: ...
+@overload
+def distillation_loss(
+    hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, labels: Tensor, *,
+    return_stats: bool, **options: Unpack[DistillationKeywords],
+) -> Tensor | tuple[Tensor, TokenStats]: ...
+# fmt: on
 def distillation_loss(
     hidden: Tensor,
     weight: Tensor,
@@ -114,30 +187,50 @@ def distillation_loss(
     token_weights: Tensor | None = None,
     return_stats: bool = False,
     vocab_group: "torch.distributed.ProcessGroup | None" = None,
-    **options: Any,
-) -> Any:
+    **options: Unpack[LossKeywords],
+) -> Tensor | tuple[Tensor, TokenStats]:
     """(1 - hard_label_weight) · divergence + hard_label_weight · cross-entropy, over the labelled tokens.
 
-    With p the student's and q the teacher's distribution at ``temperature``, ``divergence`` is "forward_kl"
-    (KL(q‖p)), "reverse_kl", "cross_entropy", or "jsd": β·KL(q‖m) + (1-β)·KL(p‖m), where m = β·q + (1-β)·p and
-    β is ``jsd_weight``. It is not multiplied by temperature². The teacher gets no gradient. ``options`` are those
-    of ``linear_cross_entropy``, and describe the student. Returns the loss, or (loss, TokenStats).
+    p is the student's distribution and q the teacher's. The teacher gets no gradient. An argument that starts with
+    ``teacher_`` is to the teacher what the one without is to the student. For those not listed here, see
+    ``linear_cross_entropy``.
+
+    Args:
+        hidden: The student's final hidden states, [..., D].
+        weight: The student's head, [V, D].
+        teacher_hidden: [..., E], where E may differ from D.
+        teacher_weight: [V, E].
+        labels: [...]. Positions with ``ignore_index`` do not count.
+        divergence: "forward_kl" (KL(q‖p)), "reverse_kl", "cross_entropy", or "jsd": β·KL(q‖m) + (1-β)·KL(p‖m), where
+            m = β·q + (1-β)·p.
+        temperature: Divides both sides' logits in the divergence, which is not multiplied by temperature².
+        jsd_weight: β.
+        hard_label_weight: The share of the labels' cross-entropy, at temperature 1.
+        banned: A bool mask of the entries that get probability 0 on both sides, [V].
+        **options: Those of ``LossOptions``. They describe the student.
+
+    Returns:
+        The loss: a scalar, or [...] with ``reduction="none"``. With ``return_stats``, (loss, stats).
+
+    Example:
+        >>> hidden, teacher = torch.ones(1, 1), torch.tensor([[0.0], [-100.0]])  # sure of entry 0
+        >>> distillation_loss(hidden, torch.zeros(2, 1), hidden, teacher, torch.tensor([0]))  # log(2)
+        tensor(0.6931)
     """
-    check_option_names("distillation_loss", options)
     check_number("teacher_logit_scale", teacher_logit_scale)
     if teacher_softcap is not None:
         check_positive("teacher_softcap", teacher_softcap)
     if teacher_vocab_size is not None:
         check_integer("teacher_vocab_size", teacher_vocab_size, low=1)
-    teacher = _head("teacher_weight", teacher_hidden, teacher_weight, teacher_bias)._replace(
+    teacher = linear_head("teacher_weight", teacher_hidden, teacher_weight, teacher_bias)._replace(
         logit_scale=teacher_logit_scale, softcap=teacher_softcap, vocab_size=teacher_vocab_size
     )
     request = Request(
-        "distillation", LossOptions(**options), stats=bool(return_stats), vocab_group=vocab_group,
-        temperature=temperature, banned=banned, divergence=divergence, jsd_weight=jsd_weight,
+        "distillation", options_for("distillation_loss", LossKeywords, options), stats=bool(return_stats),
+        vocab_group=vocab_group, temperature=temperature, banned=banned, divergence=divergence, jsd_weight=jsd_weight,
         hard_label_weight=hard_label_weight,
     )  # fmt: skip
-    result = score(_head("weight", hidden, weight, bias), Targets(labels, token_weights), request, teacher)
+    result = score(linear_head("weight", hidden, weight, bias), Targets(labels, token_weights), request, teacher)
     return result.value if result.stats is None else (result.value, result.stats)
 
 
@@ -151,13 +244,31 @@ def chunked_cross_entropy(
 ) -> Tensor:
     """The mean cross-entropy of logits that exist already, saving no second array of their size.
 
-    ``logits`` is [..., T, V], or a list of its chunks along T. ``chunk_size`` tokens are read at a time; 0 is all.
+    Args:
+        logits: [..., T, V], or a list of its chunks along T.
+        targets: [..., T].
+        chunk_size: How many tokens are copied at a time, where a copy is needed. 0 is all.
+        ignore_index: The target of tokens that do not count.
+        vocab_group: The ranks that share the vocabulary. ``logits`` are this rank's columns, in rank order.
+
+    Returns:
+        A scalar, which is 0 if no token counts.
+
+    Example:
+        >>> chunked_cross_entropy(torch.zeros(2, 6, 100).split(3, dim=1), torch.randint(100, (2, 6)))
+        tensor(4.6052)
     """
     check_integer("chunk_size", chunk_size, low=0)
+    pairs = _pair(logits, targets)
+    # Many chunks share one check of the targets, and so one wait for the device.
+    static = len(pairs) > 1 and vocab_group is None and type(targets) is type(pairs[0][0]) is Tensor
     rows = chunk_size or max(1, targets.numel())
-    options = LossOptions(ignore_index=ignore_index, reduction="sum", chunk_size=rows)
+    options = LossOptions(ignore_index=ignore_index, reduction="sum", chunk_size=rows, static_shapes=static)
+    if static:
+        check_labels(targets, None)
+        check_label_values(targets, pairs[0][0].shape[-1], ignore_index)
     request = Request("loss", options, stats=False, vocab_group=vocab_group)
-    results = [score(Head(part), Targets(labels), request) for part, labels in _pair(logits, targets)]
+    results = [score(Head(part), Targets(labels), request) for part, labels in pairs]
     count = torch.stack([result.total_weight for result in results]).sum()
     return torch.stack([result.value for result in results]).sum() / count.clamp(min=1)
 
@@ -194,7 +305,7 @@ def _pair(logits: Tensor | Sequence[Tensor], targets: Tensor) -> list[tuple[Tens
     return list(zip(chunks, targets.split(lengths, -1), strict=True))
 
 
-def _head(name: str, hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Head:
+def linear_head(name: str, hidden: Tensor, weight: Tensor | None, bias: Tensor | None) -> Head:
     if weight is None:
         raise TypeError(f"{name} must be a tensor, got None.")
     return Head(hidden, weight, bias)

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lit_chunkce._validation import check_number
-from lit_chunkce.ops.engine.arguments import accumulate_dtype
+from lit_chunkce.ops.engine.plan import accumulate_dtype
 from lit_chunkce.ops.sharding import is_distributed
 
 

@@ -2,10 +2,11 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+import torch
 from torch import Tensor
 
 from lit_chunkce._validation import check_choice, check_integer, check_number, check_positive
@@ -105,7 +106,53 @@ class LossKeywords(ReductionKeywords, total=False):
     gradient_tolerance: float
 
 
+class _HeadTensorKeywords(TypedDict, total=False):
+    bias: Tensor | None
+    vocab_group: "torch.distributed.ProcessGroup | None"
+
+
+class CrossEntropyKeywords(LossKeywords, _HeadTensorKeywords, total=False):
+    """The keywords of ``linear_cross_entropy``, for its overloads."""
+
+    token_weights: Tensor | None
+
+
+class LogprobKeywords(HeadKeywords, _HeadTensorKeywords, total=False):
+    """The keywords of ``token_logprobs``, for its overloads."""
+
+    temperature: float
+    banned: Tensor | None
+
+
+class ObjectiveKeywords(ReductionKeywords, LogprobKeywords, total=False):
+    """The keywords of ``token_loss`` and ``soft_cross_entropy``, for their overloads."""
+
+    token_weights: Tensor | None
+
+
+class DistillationKeywords(CrossEntropyKeywords, LogprobKeywords, total=False):
+    """The keywords of ``distillation_loss``, for its overloads."""
+
+    divergence: str
+    jsd_weight: float
+    hard_label_weight: float
+    teacher_bias: Tensor | None
+    teacher_logit_scale: float
+    teacher_softcap: float | None
+    teacher_vocab_size: int | None
+
+
 _OPTION_NAMES = tuple(LossOptions.__annotations__)
+_NAMES = {kind: tuple(kind.__annotations__) for kind in (HeadKeywords, ReductionKeywords, LossKeywords)}
+
+
+def options_for(receiver: str, accepted: type, keywords: Mapping[str, Any]) -> LossOptions:
+    """The options from the keywords of a function that takes those of the TypedDict ``accepted``."""
+    check_option_names(receiver, keywords)
+    for name in keywords:
+        if name not in _NAMES[accepted]:
+            raise TypeError(f"{receiver} takes no {name}. Of the loss options it takes {', '.join(_NAMES[accepted])}.")
+    return LossOptions(**keywords)
 
 
 def check_option_names(receiver: str, names: Iterable[str]) -> None:

@@ -7,12 +7,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lit_chunkce._compat.operators import process_group
+
 
 class VocabShard(NamedTuple):
+    """Where this rank's vocabulary entries lie."""
+
     start: int
     total: int
-    widest: int
-    group: str = ""
+    largest: int  # of all ranks' shards
+    group_name: str = ""
 
 
 def is_distributed() -> bool:
@@ -30,8 +34,7 @@ def all_reduce(tensor: Tensor, group: str, op: Any = None) -> Tensor:
     """Reduce in place over the group with this name. An empty name means that there is only this rank."""
     if group:
         dense = tensor.contiguous()
-        resolved = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined, arg-type]
-        dist.all_reduce(dense, dist.ReduceOp.SUM if op is None else op, resolved)
+        dist.all_reduce(dense, dist.ReduceOp.SUM if op is None else op, process_group(group))
         if dense is not tensor:
             tensor.copy_(dense)
     return tensor
@@ -75,6 +78,6 @@ def _split_dtensor(tensor: Any, dim: int, name: str) -> tuple[Tensor, VocabShard
             f"{name} must be sharded by vocabulary, as Shard({dim}), on a one-dimensional mesh; got "
             f"{tensor.placements}. A weight that FSDP shards is only whole inside its module's forward: use chunk_head."
         )
-    widest = -(-size // mesh.size())
-    start = min(size, widest * mesh.get_local_rank())
-    return tensor.to_local(), VocabShard(start, size, widest, mesh.get_group().group_name)
+    largest = -(-size // mesh.size())
+    start = min(size, largest * mesh.get_local_rank())
+    return tensor.to_local(), VocabShard(start, size, largest, mesh.get_group().group_name)

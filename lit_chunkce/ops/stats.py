@@ -1,10 +1,10 @@
 """The few numbers per token that one pass over the head leaves behind."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 
 @dataclass
@@ -53,14 +53,5 @@ def masked_value(name: str, ignore_index: int) -> int:
     return {"labels": ignore_index, "predictions": -1, "rank": -1}.get(name, 0)
 
 
-def _flatten(stats: TokenStats) -> tuple[list[Tensor], list[str]]:
-    fields = present_fields(stats)
-    return list(fields.values()), list(fields)
-
-
-def _unflatten(values: Iterable[Tensor], names: list[str]) -> TokenStats:
-    return TokenStats(**dict(zip(names, values, strict=True)))
-
-
 _FIELDS = tuple(TokenStats.__annotations__)
-pytree.register_pytree_node(TokenStats, _flatten, _unflatten, serialized_type_name="lit_chunkce.TokenStats")
+torch.export.register_dataclass(TokenStats, serialized_type_name="lit_chunkce.TokenStats")

@@ -57,7 +57,7 @@ def test_double_backward_is_refused():
 
 def test_the_other_functions_check_their_own_arguments():
     hidden, weight, labels = ref.problem()
-    with pytest.raises(ValueError, match="150 words and the teacher 149"):
+    with pytest.raises(ValueError, match="150 vocabulary entries and the teacher 149"):
         distillation_loss(hidden, weight, hidden, weight[1:], labels)
     with pytest.raises(ValueError, match="jsd_weight"):
         distillation_loss(hidden, weight, hidden, weight, labels, divergence="jsd", jsd_weight=1)

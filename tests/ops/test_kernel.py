@@ -30,7 +30,7 @@ def test_it_compiles_without_spills_and_with_16_byte_loads(target):
 @needs_interpreter
 def test_rows_beyond_32_bit_offsets(monkeypatch):
     """Only the touched pages of the 8 GiB buffer ever exist."""
-    from lit_chunkce.ops.engine.scratch import Scratch
+    from lit_chunkce.ops.engine.operands import Scratch
 
     hidden, weight, labels = ref.problem(3, 4, 100, torch.float32, ignored=0)
     linear_cross_entropy(hidden, weight, labels, backend="triton")  # the first-use check needs real buffers
@@ -61,7 +61,7 @@ def untried_kernel(monkeypatch):
 @needs_interpreter
 @pytest.mark.parametrize("fault", ["failed to build", "disagrees"])
 def test_a_bad_kernel_is_never_used(untried_kernel, monkeypatch, recwarn, fault):
-    launch = triton_backend.TritonCrossEntropy._launch
+    launch = triton_backend.CrossEntropyTiles._launch
 
     def broken(self, rows, columns, raw, **flags):
         if fault == "failed to build":
@@ -69,7 +69,7 @@ def test_a_bad_kernel_is_never_used(untried_kernel, monkeypatch, recwarn, fault)
         launch(self, rows, columns, raw, **flags)
         raw.mul_(1.1)
 
-    monkeypatch.setattr(triton_backend.TritonCrossEntropy, "_launch", broken)
+    monkeypatch.setattr(triton_backend.CrossEntropyTiles, "_launch", broken)
     hidden, weight, labels = ref.problem()
     for _ in range(2):
         loss = linear_cross_entropy(hidden, weight, labels)
@@ -84,5 +84,5 @@ def test_a_bad_kernel_is_never_used(untried_kernel, monkeypatch, recwarn, fault)
 @needs_interpreter
 def test_auto_picks_a_good_kernel(untried_kernel):
     state = torch.get_rng_state()
-    assert backends.choose_backend("auto", torch.device("cpu"), torch.float32)[0] == "triton"
+    assert backends.choose_backend("auto", torch.device("cpu"), torch.float32, True)[0] == "triton"
     assert torch.equal(state, torch.get_rng_state())

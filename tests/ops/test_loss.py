@@ -41,9 +41,9 @@ def test_a_retained_graph_gives_the_same_gradients_again(backend, reduction, tra
 
 
 def test_float16_gradients_wait_for_the_loss_scale(backend, half_matmuls):
-    tokens, words = 8, 32768  # each token's share, scale / (tokens · words), is below float16's smallest number
+    tokens, vocab = 8, 32768  # each token's share, scale / (tokens · vocab), is below float16's smallest number
     hidden = torch.ones(tokens, 1, dtype=torch.float16)
-    weight = torch.zeros(words, 1, dtype=torch.float16, requires_grad=True)
+    weight = torch.zeros(vocab, 1, dtype=torch.float16, requires_grad=True)
     labels = torch.zeros(tokens, dtype=torch.int64)
     (linear_cross_entropy(hidden, weight, labels, logit_scale=2**-10, backend=backend) * 2**26).backward()
     assert (weight.grad[1:] == 2.0).all()
@@ -61,14 +61,14 @@ def test_the_weight_gradient_is_summed_in_float32(backend, half_matmuls, reducti
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("confident", [False, True])
-@pytest.mark.parametrize("schedule", ["fused", "frozen", "recompute"])
+@pytest.mark.parametrize("schedule", ["fused", "frozen", "two_pass"])
 def test_half_precision_is_no_worse_than_twice_plain(backend, half_matmuls, dtype, confident, schedule):
     hidden, weight, labels = ref.problem(12, 32, 100, dtype, ignored=0)
     if confident:  # the labels' p is near 0.999, where rounding p before subtracting 1 loses everything
         rows = weight.detach()[labels].float()
         hidden = (rows * 11.5 / rows.square().sum(1, keepdim=True)).to(dtype).requires_grad_()
     weight.requires_grad_(schedule != "frozen")
-    reduction = "none" if schedule == "recompute" else "sum"
+    reduction = "none" if schedule == "two_pass" else "sum"
     loss = linear_cross_entropy(hidden, weight, labels, reduction=reduction, chunk_size=5, backend=backend).sum()
     found = ref.with_gradients(loss, hidden, weight)
     plain = ref.with_gradients(ref.plain_loss(hidden, weight, labels, reduction="sum"), hidden, weight)
@@ -99,7 +99,7 @@ def test_a_very_unlikely_label_costs_what_it_should(backend):
     assert loss.item() == 200
 
 
-def test_impossible_words_leave_entropy_and_gradients_finite(backend):
+def test_impossible_entries_leave_entropy_and_gradients_finite(backend):
     hidden, weight = torch.ones(1, 2, requires_grad=True), torch.zeros(3, 2, requires_grad=True)
     bias = torch.tensor([0, 0, -math.inf])
     logprobs, entropy = token_logprobs(
@@ -115,7 +115,7 @@ def test_impossible_words_leave_entropy_and_gradients_finite(backend):
      ("cross_entropy", True, True), ("jsd", True, False), ("jsd", False, False)],
 )  # fmt: skip
 def test_a_divergence_is_infinite_only_if_it_truly_is(backend, kind, student_bans, infinite):
-    hidden, weight, labels = ref.problem(words=4, ignored=0)
+    hidden, weight, labels = ref.problem(vocab=4, ignored=0)
     ban = torch.tensor([0, 0, 0, -math.inf], dtype=torch.float64)
     biases = {"bias": ban} if student_bans else {"teacher_bias": ban}
     loss = distillation_loss(hidden, weight, hidden * 2, weight, labels, divergence=kind, backend=backend, **biases)

@@ -7,7 +7,7 @@ from benchmarks.measure import MIB, peak_bytes
 from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
 from tests import reference as ref
 
-WIDTH, WORDS, BUDGET = 32, 3001, 2 * MIB
+WIDTH, VOCAB, BUDGET = 32, 3001, 2 * MIB
 PER_TOKEN = 320  # bytes: the few numbers kept for each token
 
 
@@ -34,7 +34,7 @@ LOSSES = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("trained", [True, False])
 def test_the_budget_is_kept(name, dtype, trained):
-    hidden, weight, labels = ref.problem(400, WIDTH, WORDS, dtype, ignored=0.1)
+    hidden, weight, labels = ref.problem(400, WIDTH, VOCAB, dtype, ignored=0.1)
     weight.requires_grad_(trained)
     peak = peak_bytes(lambda: LOSSES[name](hidden, weight, labels, memory_budget=BUDGET).backward())
     gradients = (hidden.numel() + weight.numel() * trained) * (4 if dtype == torch.float32 else 6)
@@ -60,5 +60,5 @@ def test_evaluation_allocates_neither_logits_nor_gradients(mode):
 
 
 def test_given_logits_are_not_copied():
-    logits, targets = torch.randn(2, 513, WORDS, requires_grad=True), torch.randint(WORDS, (2, 512))
+    logits, targets = torch.randn(2, 513, VOCAB, requires_grad=True), torch.randint(VOCAB, (2, 512))
     assert peak_bytes(lambda: chunked_cross_entropy(logits[:, :-1], targets)) < logits.numel() * 4 / 3

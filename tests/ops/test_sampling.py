@@ -5,16 +5,16 @@ import torch
 from torch.testing import assert_close
 
 from lit_chunkce import linear_cross_entropy, set_sampling_step
-from lit_chunkce.ops import score as call
-from lit_chunkce.ops.engine import run as engine
+from lit_chunkce.ops.backends.choose import assume_device
+from lit_chunkce.ops.engine import estimate as engine
 from lit_chunkce.ops.engine.device import DEVICES
 from tests import reference as ref
 
 
-def zipf_problem(tokens=24, words=600):
-    """A long tail of rare words, and operands with large means, as in a trained model."""
-    hidden, weight, _ = ref.problem(tokens, 8, words)
-    bias = (-1.5 * torch.arange(1, words + 1).double().log()).requires_grad_()
+def zipf_problem(tokens=24, vocab=600):
+    """A long tail of rare entries, and operands with large means, as in a trained model."""
+    hidden, weight, _ = ref.problem(tokens, 8, vocab)
+    bias = (-1.5 * torch.arange(1, vocab + 1).double().log()).requires_grad_()
     hidden, weight = (hidden.detach() / 2 + 0.3).requires_grad_(), (weight.detach() + 0.5).requires_grad_()
     return hidden, weight, bias, torch.multinomial(ref.plain_logits(hidden, weight, bias).softmax(1), 1)[:, 0]
 
@@ -33,7 +33,7 @@ def host_branch(request, monkeypatch):
 @pytest.mark.parametrize(
     "options", [{}, {"softcap": 30.0, "label_smoothing": 0.05, "z_loss": 0.01, "token_weights": torch.arange(24.0)}]
 )
-def test_it_is_unbiased_for_rare_words_too(host_branch, monkeypatch, options):
+def test_it_is_unbiased_for_rare_entries_too(host_branch, monkeypatch, options):
     problem, draws = zipf_problem(), 400
     # A chunk's sample depends on one uniform number. Spreading those evenly leaves less chance in the mean.
     offsets = iter(((torch.arange(draws) + torch.rand(draws)) / draws).repeat_interleave(2).tolist())
@@ -58,9 +58,9 @@ def test_the_error_follows_the_tolerance(backend, host_branch, trained):
         assert 0.003 < ref.relative_error(ours, truth) < 0.045
 
 
-def test_the_weights_error_holds_where_rare_words_rows_are_coherent():
-    """With many tokens of few kinds, a rare word's small gradients all point one way, and add up."""
-    hidden, weight, bias, _ = zipf_problem(words=3000)
+def test_the_weights_error_holds_where_rare_entries_rows_are_coherent():
+    """With many tokens of few kinds, a rare entry's small gradients all point one way, and add up."""
+    hidden, weight, bias, _ = zipf_problem(vocab=3000)
     hidden = (hidden.detach()[:3] * 3).repeat(170, 1).requires_grad_()
     probabilities = ref.plain_logits(hidden, weight, bias).softmax(1)
     problem = (hidden, weight, bias, torch.multinomial(probabilities, 1)[:, 0])
@@ -68,8 +68,8 @@ def test_the_weights_error_holds_where_rare_words_rows_are_coherent():
     assert 0.005 < ref.relative_error(found[2], exact[2]) < 0.03
 
 
-def test_the_hidden_error_holds_where_rare_words_have_long_rows():
-    hidden, weight, bias, _ = zipf_problem(words=3000)
+def test_the_hidden_error_holds_where_rare_entries_have_long_rows():
+    hidden, weight, bias, _ = zipf_problem(vocab=3000)
     hidden, weight = (hidden.detach() / 50).requires_grad_(), weight.detach()
     weight[100:] *= 10
     labels = torch.multinomial(ref.plain_logits(hidden, weight, bias).softmax(1)[:, :100], 1)[:, 0]
@@ -130,11 +130,11 @@ def test_it_never_costs_a_matmul_or_a_chunk(monkeypatch, trained):
     monkeypatch.setattr(engine, "make_plan", lambda *args: plans.append(make_plan(*args)) or plans[-1])
     hidden = torch.empty(4096, 768, device="meta", requires_grad=True)
     weight = torch.empty(50257, 768, device="meta", requires_grad=trained)
-    monkeypatch.setattr(call, "choose_backend", lambda *_: ("torch", "cpu"))
     for budget in (None, "64MiB", "26MiB", "8MiB"):
         for tolerance in (0, 0.01):
             labels = torch.empty(4096, dtype=torch.long, device="meta")
-            linear_cross_entropy(hidden, weight, labels, memory_budget=budget, gradient_tolerance=tolerance)
+            with assume_device("cpu"):
+                linear_cross_entropy(hidden, weight, labels, memory_budget=budget, gradient_tolerance=tolerance)
         exact, sampled = plans[-2:]
         assert sampled.gradients_in_forward >= exact.gradients_in_forward
         assert sampled.sample_tile or sampled == exact

@@ -1,118 +1,209 @@
-"""Where a tile of logit gradients goes: through two matmuls into float32 sums, or into the logits' own gradient."""
+"""Where a tile of logit gradients goes: through matmuls into float32 sums, or into the logits' own gradient.
+
+A tile G may come with a factor f for each row, and then stands for f·G. The factor goes on the small operands, so
+that nothing but the matmuls reads the tile: dH += f·(G @ W), and dW += Gᵀ @ (f·H). No sum is zeroed first. Its first
+product is stored, and later ones are added.
+"""
 
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype
-from lit_chunkce.ops.engine.operands import LinearHead, length
-from lit_chunkce.ops.engine.scratch import Scratch
-from lit_chunkce.ops.engine.tokens import Tokens
+from lit_chunkce.ops.engine.arguments import DIFFERENTIABLE
+from lit_chunkce.ops.engine.operands import Grid, LinearHead, Product, Scratch, aligned_parts, length
 from lit_chunkce.ops.sharding import all_reduce
 
 
 class Gradients:
-    hidden: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
+    """Takes the tiles of one pass. ``results`` follows the differentiable inputs."""
 
-    def add(self, rows: slice, columns: slice, gradient: Tensor) -> None:
+    def __init__(self) -> None:
+        self.results: list[Tensor | None] = [None] * DIFFERENTIABLE
+
+    def add(self, rows: slice, columns: slice, gradient: Tensor, factor: Tensor | None = None) -> None:
         raise NotImplementedError
 
     def finish_rows(self, rows: slice) -> None:
         """No more tiles come before another chunk's do."""
 
     def finish_columns(self, columns: slice) -> None:
-        """Every chunk has been added for these words."""
+        """Every chunk has been added for these entries."""
 
     def finish(self) -> None:
         """Everything has been added."""
 
 
 class LogitGradients(Gradients):
-    def __init__(self, logits: Tensor, tokens: Tokens, scratch: Scratch) -> None:
-        self.hidden = self._matrix = logits.new_zeros(tokens.mask.shape[0], logits.shape[-1])
-        self.tokens, self.scratch = tokens, scratch
+    """The gradient of logits that exist already. A back end that reads them in place writes it itself."""
 
-    def add(self, rows: slice, columns: slice, gradient: Tensor) -> None:
-        staging = self.scratch.dense("student given", length(rows), length(columns), self._matrix.dtype)
-        self._matrix[:, columns].index_copy_(0, self.tokens.index[rows], staging.copy_(gradient))
+    def __init__(self, grid: Grid) -> None:
+        super().__init__()
+        logits, self.grid = grid.inputs.hidden, grid
+        all_written = grid.tokens.index is None and grid.settings.shard_size == logits.shape[-1]
+        allocate = logits.new_empty if all_written else logits.new_zeros
+        self.results[0] = self.matrix = allocate(grid.tokens.mask.shape[0], logits.shape[-1])
+
+    def add(self, rows: slice, columns: slice, gradient: Tensor, factor: Tensor | None = None) -> None:
+        index = self.grid.tokens.index
+        if self.grid.operands[0].in_place is not None:
+            return
+        if index is None:
+            self.matrix[rows, columns] = gradient
+        else:
+            staging = self.grid.scratch.dense("student given", length(rows), length(columns), self.matrix.dtype)
+            self.matrix[:, columns].index_copy_(0, index[rows], staging.copy_(gradient))
+
+
+class ProductGradients:
+    """The gradients of both operands of one product."""
+
+    def __init__(
+        self, grid: Grid, product: Product, weight: Tensor, needs_grad: tuple[bool, bool], *, zeroed: bool, defers: bool
+    ) -> None:
+        plan, self.product, self.scratch, self.index = grid.plan, product, grid.scratch, grid.tokens.index
+        self.wide, self.accelerator, tokens = plan.wide, plan.device.accelerator, grid.tokens.mask.shape[0]
+        self.zeroed = zeroed or not (grid.chunks and grid.tiles)
+        self.hidden = self.weight = self.scaled_hidden = None
+        self._rows_started = False
+        # With tiles in the outer loop a tile of dW is finished at once, so only that tile needs float32.
+        self.sums_by_tile = plan.schedule == "two_pass" and weight.dtype != plan.wide
+        if needs_grad[0]:
+            allocate = weight.new_zeros if self.zeroed or self.index is not None else weight.new_empty
+            self.hidden = allocate((tokens, product.width), dtype=plan.wide)
+        if needs_grad[1] and defers:
+            self.scaled_hidden = weight.new_empty((tokens, product.width), dtype=plan.wide)
+        elif needs_grad[1]:
+            self.weight = weight.new_empty(weight.shape, dtype=weight.dtype if self.sums_by_tile else plan.wide)
+            if self.zeroed or grid.settings.shard_size < weight.shape[0]:
+                self.weight[0 if self.zeroed else grid.settings.shard_size :].zero_()
+
+    def hidden_sum(self, rows: slice) -> Tensor:
+        """The chunk's dH so far."""
+        assert self.hidden is not None
+        if self.index is None:
+            return self.hidden[rows]
+        return self.scratch.per_token(f"{self.product.name} dH", length(rows), self.product.width, self.wide)
+
+    def started_hidden_sum(self, rows: slice) -> Tensor:
+        """As ``hidden_sum``, and zero if nothing has been added."""
+        total, started, self._rows_started = self.hidden_sum(rows), self._rows_started, True
+        return total if started else total.zero_()
+
+    def add_to_hidden(self, rows: slice, columns: slice, gradient: Tensor, factor: Tensor | None) -> None:
+        total, weight = self.hidden_sum(rows), self.product.weight_tile(columns)
+        first = columns.start == 0 if self.index is None else not self._rows_started
+        out = total
+        if factor is not None and not first:
+            out = self.scratch.per_token(f"{self.product.name} part of dH", length(rows), total.shape[1], self.wide)
+        for part in aligned_parts(length(columns), self.accelerator):
+            store = part.start == 0 and (first or factor is not None)
+            add_product(self.scratch, out, gradient[:, part], weight[part], store=store, per_token=True)
+        if factor is not None and first:
+            total.mul_(factor[:, None])
+        elif factor is not None:
+            total.addcmul_(out, factor[:, None])
+        self._rows_started = True
+
+    def add_to_weight(self, rows: slice, columns: slice, gradient: Tensor, factor: Tensor | None) -> None:
+        hidden = self.product.hidden(rows)
+        if self.scaled_hidden is not None:
+            kept = self.scaled_hidden[rows]
+            kept.copy_(hidden) if factor is None else torch.mul(hidden, factor[:, None], out=kept)
+            return
+        if factor is not None:
+            scaled = self.scratch.per_token(f"{self.product.name} scaled", length(rows), hidden.shape[1], hidden.dtype)
+            hidden = torch.mul(hidden, factor[:, None], out=scaled)
+        total, store = self.weight_sum(columns), rows.start == 0 and not self.zeroed
+        for part in aligned_parts(length(columns), self.accelerator):
+            add_product(self.scratch, total[part], gradient[:, part].T, hidden, store=store, per_token=False)
+
+    def finish_rows(self, rows: slice) -> None:
+        if self.hidden is not None and self.index is not None and self._rows_started:
+            self.hidden.index_add_(0, self.index[rows], self.hidden_sum(rows))
+        self._rows_started = False
+
+    def weight_sum(self, columns: slice) -> Tensor:
+        assert self.weight is not None
+        if not self.sums_by_tile:
+            return self.weight[columns]
+        return self.scratch.per_entry(f"{self.product.name} dW", length(columns), self.product.width, self.wide)
 
 
 class HeadGradients(Gradients):
-    """Sums the gradients of the hidden states, the weight and the bias. ``unscale`` multiplies them at the end."""
+    """The gradients of a linear head's hidden states, weight, bias and adapter."""
 
-    def __init__(self, head: LinearHead, inputs: Inputs, settings: Settings, unscale: Tensor | None) -> None:
-        assert inputs.weight is not None
-        self.head, self.scratch, self.group, self.unscale = head, head.scratch, settings.group, unscale
-        self.dtype = accumulate_dtype(settings.dtype)
-        # With words in the outer loop a tile of dW is finished at once, so only that tile needs float32.
-        self._tile_sums = self.scratch.plan.schedule == "recompute" and inputs.weight.dtype != self.dtype
-        self._rows_started = self._columns_started = False
-        weight = inputs.weight
-        if settings.hidden_grad:
-            self.hidden = weight.new_zeros((inputs.labels.numel(), head.width), dtype=self.dtype)
-        if settings.weight_grad:
-            self.weight = weight.new_zeros(weight.shape, dtype=weight.dtype if self._tile_sums else self.dtype)
-        if settings.bias_grad:
-            self.bias = weight.new_zeros(weight.shape[0], dtype=self.dtype)
+    def __init__(self, grid: Grid, *, zeroed: bool = False) -> None:
+        super().__init__()
+        head, inputs, needs_grad = grid.operands[0], grid.inputs, grid.settings.needs_grad
+        assert isinstance(head, LinearHead)
+        self.grid, self.head, self.terms = grid, head, []
+        self.unit: Tensor | None = None  # in float16 the tiles are scaled, and every sum is in multiples of this
+        for product, place in zip(head.products, (0, 3), strict=False):
+            weight, wanted = inputs[place + 1], (needs_grad[place], needs_grad[place + 1])
+            assert weight is not None
+            defers = grid.plan.defers_weight_grad and place == 0
+            self.terms.append(term := ProductGradients(grid, product, weight, wanted, zeroed=zeroed, defers=defers))
+            self.results[place : place + 2] = term.hidden, term.weight
+        if needs_grad[2] and inputs.bias is not None:
+            self.results[2] = torch.zeros(inputs.bias.shape, dtype=grid.plan.wide, device=inputs.bias.device)
 
-    def hidden_sum(self, rows: slice) -> Tensor:
-        """The chunk's hidden gradient so far."""
-        total = self.scratch.per_token("hidden gradient", length(rows), self.head.width, self.dtype)
-        if not self._rows_started:
-            total.zero_()
-            self._rows_started = True
-        return total
-
-    def add(self, rows: slice, columns: slice, gradient: Tensor) -> None:
-        for part in self.head.aligned_parts(length(columns)):
-            if self.hidden is not None:
-                weight = self.head.weight_tile(columns)[part]
-                self._add_product(self.hidden_sum(rows), gradient[:, part], weight, per_token=True)
-            if self.weight is not None:
-                total = self._weight_sum(columns)[part]
-                self._add_product(total, gradient[:, part].T, self.head.hidden(rows), per_token=False)
-        if self.bias is not None:
-            self.bias[columns].add_(self._column_sums(gradient))
+    def add(self, rows: slice, columns: slice, gradient: Tensor, factor: Tensor | None = None) -> None:
+        for term in self.terms:
+            if term.hidden is not None:
+                term.add_to_hidden(rows, columns, gradient, factor)
+            if term.weight is not None or term.scaled_hidden is not None:
+                term.add_to_weight(rows, columns, gradient, factor)
+        if (bias := self.results[2]) is not None:  # a weight whose hidden states are all 1
+            ones = gradient.new_ones(length(rows)) if factor is None else factor.to(gradient.dtype)
+            add_product(self.grid.scratch, bias[columns, None], gradient.T, ones[:, None], store=False, per_token=False)
 
     def finish_rows(self, rows: slice) -> None:
-        if self.hidden is not None:
-            self.hidden.index_add_(0, self.head.tokens.index[rows], self.hidden_sum(rows))
-            self._rows_started = False
+        for term in self.terms:
+            term.finish_rows(rows)
 
     def finish_columns(self, columns: slice) -> None:
-        if self.weight is not None and self._tile_sums:
-            total = self._weight_sum(columns)
-            self.weight[columns] = total if self.unscale is None else total.mul_(self.unscale)
-            self._columns_started = False
+        for term in self.terms:
+            if term.weight is not None and term.sums_by_tile and self.grid.chunks:
+                total = term.weight_sum(columns)
+                term.weight[columns] = total if self.unit is None else total.mul_(self.unit)
+
+    def change_unit(self, unit: Tensor) -> None:
+        if self.unit is not None:
+            self._scale(self.unit / unit)
+        self.unit = unit
 
     def finish(self) -> None:
-        if self.hidden is not None:
-            all_reduce(self.hidden, self.group)
-        for total in (self.hidden, None if self._tile_sums else self.weight, self.bias):
-            if total is not None and self.unscale is not None:
-                total.mul_(self.unscale)
+        if self.unit is not None:
+            self._scale(self.unit)
+        for term in self.terms:
+            if term.hidden is not None:
+                all_reduce(term.hidden, self.grid.settings.group_name)
 
-    def _weight_sum(self, columns: slice) -> Tensor:
-        assert self.weight is not None
-        if not self._tile_sums:
-            return self.weight[columns]
-        total = self.scratch.per_word("weight gradient", length(columns), self.head.width, self.dtype)
-        if not self._columns_started:
-            total.zero_()
-            self._columns_started = True
-        return total
+    def _scale(self, factor: Tensor) -> None:
+        finished = [term.weight for term in self.terms if term.sums_by_tile]
+        for total in self.results:
+            if total is not None and not any(total is other for other in finished):
+                total.mul_(factor)
 
-    def _column_sums(self, gradient: Tensor) -> Tensor:
-        out = self.scratch.per_word("column sums", gradient.shape[1], 1, self.dtype).view(-1)
-        return torch.sum(gradient, 0, dtype=self.dtype, out=out)
 
-    def _add_product(self, total: Tensor, left: Tensor, right: Tensor, *, per_token: bool) -> None:
-        if left.dtype == total.dtype:
-            total.addmm_(left, right)
-        elif self.scratch.plan.device.float32_out:
-            torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-        else:
-            take = self.scratch.per_token if per_token else self.scratch.per_word
-            product = take(f"product {per_token}", total.shape[0], total.shape[1], left.dtype)
-            total.add_(torch.mm(left, right, out=product))
+def add_product(scratch: Scratch, total: Tensor, left: Tensor, right: Tensor, *, store: bool, per_token: bool) -> None:
+    """total += left @ right, or with ``store`` total = left @ right. The total may be wider than the operands."""
+    if left.dtype == total.dtype:
+        torch.addmm(total, left, right, beta=int(not store), out=total)  # FLOP counters do not see addmm_
+    elif scratch.plan.device.float32_out:
+        torch.addmm(total, left, right, beta=int(not store), out_dtype=total.dtype, out=total)
+    else:
+        take = scratch.per_token if per_token else scratch.per_entry
+        name = f"product of width {total.shape[1]} per {'token' if per_token else 'entry'}"
+        product = torch.mm(left, right, out=take(name, total.shape[0], total.shape[1], left.dtype))
+        total.copy_(product) if store else total.add_(product)
+
+
+def deferred_weight_grad(logit_grad: Tensor, scaled_hidden: Tensor, upstream: Tensor, rows: int, size: int) -> Tensor:
+    """The dW matmul that waited for backward, for a weight of ``rows`` rows of which ``size`` are no padding."""
+    hidden = torch.mul(scaled_hidden, upstream, out=torch.empty_like(scaled_hidden, dtype=logit_grad.dtype))
+    out = hidden.new_empty(rows, hidden.shape[1])
+    for part in aligned_parts(size, accelerator=True):
+        torch.mm(logit_grad[:, part].T, hidden, out=out[part])
+    if size < rows:
+        out[size:].zero_()
+    return out

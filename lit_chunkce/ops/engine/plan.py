@@ -1,4 +1,13 @@
-"""Choose the schedule, and the chunk and tile sizes that keep the memory budget."""
+"""Choose the schedule, and the chunk and tile sizes that keep the memory budget.
+
+The logits are cut into chunks of ``rows`` tokens and tiles of ``tile`` vocabulary entries.
+
+1. ``_candidates`` lists the schedules that can serve the call, from the fewest matmuls to the most.
+2. ``_cost`` models each one's scratch memory as a function of rows and tile.
+3. ``make_plan`` takes the first that fits the budget with enough rows to be fast.
+
+A plan depends on shapes alone, never on the labels, so that a compiled graph fits any mask.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -6,114 +15,161 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype, round_up
+from lit_chunkce.ops.backends import BACKENDS, Backend
+from lit_chunkce.ops.engine.arguments import Inputs, Settings
 from lit_chunkce.ops.engine.device import DEVICES, Device
 
-ALIGNMENT = 64  # tiles start at multiples of this many words, which keeps matmuls and loads on their fast path
+ALIGNMENT = 64  # tiles start at multiples of this many entries, which keeps matmuls and loads on their fast path
 MAX_ELEMENTS = 2**31 - 1
 SKETCH_WIDTH = 8  # columns of the small matmuls by which sampling estimates its error
 
-Schedule = Literal["evaluate", "fused", "online", "recompute"]
+Schedule = Literal["evaluate", "fused", "online", "two_pass"]
 
 
 @dataclass(frozen=True)
 class Plan:
     schedule: Schedule
-    rows: int  # tokens a chunk
-    tile: int  # words a tile
     whole_rows: bool  # a chunk's logits are kept for the whole vocabulary
-    dtype: torch.dtype  # of the matmuls
+    dtype: torch.dtype  # of the matmuls and the logits
+    wide: torch.dtype  # of the softmax and of every sum
     device: Device
-    sample_tile: int = 0  # sampled words gathered at once; 0 where the gradients are exact
+    backend: Backend
+    rows: int = 0  # tokens a chunk
+    tile: int = 0  # vocabulary entries a tile
+    sample_tile: int = 0  # sampled entries gathered at once; 0 where the gradients are exact
+    keeps_exponentials: bool = False  # one sweep leaves exp(logits), which a factor a row makes the gradient
+    defers_weight_grad: bool = False  # there is one chunk, and its dW matmul waits for backward
+    scratch_bytes: int = 0  # an upper bound
 
     @property
     def gradients_in_forward(self) -> bool:
         return self.schedule in ("fused", "online")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Cost:
-    """Scratch bytes are fixed + per_row·rows + per_word·tile + per_cell·rows·tile."""
+    """Scratch bytes are fixed + per_row · rows + per_entry · tile + per_cell · rows · tile."""
 
     fixed: int
     per_row: int
-    per_word: int
+    per_entry: int
     per_cell: int
 
+    def bytes(self, rows: int, tile: int) -> int:
+        return self.fixed + self.per_row * rows + (self.per_entry + self.per_cell * rows) * tile
+
     def rows_within(self, budget: int, tile: int) -> int:
-        return (budget - self.fixed - self.per_word * tile) // (self.per_row + self.per_cell * tile)
+        return (budget - self.fixed - self.per_entry * tile) // (self.per_row + self.per_cell * tile)
 
 
-def make_plan(inputs: Inputs, settings: Settings) -> Plan:
-    """The plan depends on shapes alone, never on the labels, so that a compiled graph fits any mask."""
-    device = DEVICES[settings.device_kind]
-    dtype = accumulate_dtype(settings.dtype) if inputs.weight is None else device.matmul_dtype(settings.dtype)
+def accumulate_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def spans(total: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, total)) for start in range(0, total, step)]
+
+
+def make_plan(inputs: Inputs, settings: Settings, *, second_pass: bool = False) -> Plan:
+    """The plan of a forward call, or with ``second_pass`` that of the backward half of "two_pass"."""
+    device, backend, wide = DEVICES[settings.device_kind], BACKENDS[settings.backend], accumulate_dtype(settings.dtype)
+    blank = Plan("two_pass", False, _matmul_dtype(inputs, settings, device, backend), wide, device, backend)
     budget = settings.memory_budget or (2**62 if settings.chunk_size else device.budget)
-    wanted = max(1, min(settings.chunk_size or device.max_rows, inputs.labels.numel()))
-    row_width = round_up(settings.widest_shard, ALIGNMENT)
-
-    def fit(schedule: Schedule, whole_rows: bool, sample_tile: int = 0) -> Plan | None:
-        cost = _cost(inputs, settings, device, dtype, whole_rows, schedule)
-        if sample_tile:
-            cost = _with_sampling(cost, inputs, settings, dtype, sample_tile)
-        tiles = _tile_choices(row_width if settings.backend == "triton" and not settings.divergence else device.tile)
-        for choice in tiles:
-            tile = min(choice, row_width)
-            rows = min(wanted, cost.rows_within(budget, tile), MAX_ELEMENTS // (row_width if whole_rows else tile))
-            if whole_rows:  # here the budget is better spent on rows than on tiles
-                balanced = (cost.per_word + cost.per_cell * rows) * tile <= budget // 4
-                enough = rows >= min(wanted, device.fast_rows) and (balanced or rows == wanted)
-            else:
-                enough = rows >= (1 if choice == tiles[-1] else min(wanted, tile))
-            if enough:
-                return Plan(schedule, rows, tile, whole_rows, dtype, device, sample_tile)
-        return None
-
-    if _may_sample(inputs, settings):
-        for sample_tile in _tile_choices(min(device.sample_tile, row_width)):
-            if (plan := fit("fused", True, sample_tile)) is not None:
-                return plan
-    for schedule, whole_rows in _candidates(inputs, settings, dtype):
-        plan = fit(schedule, whole_rows)
-        if plan is not None:
+    candidates = [blank] if second_pass else _candidates(inputs, settings, blank)
+    for candidate in candidates:
+        if (plan := _fit(inputs, settings, candidate, budget)) is not None:
             return plan
-    cost = _cost(inputs, settings, device, dtype, False, schedule)
-    least = cost.fixed + cost.per_row + (cost.per_word + cost.per_cell) * ALIGNMENT
+    least = _cost(inputs, settings, candidates[-1]).bytes(1, ALIGNMENT)
     raise ValueError(f"memory_budget={budget} bytes is too small: this head needs at least {least} bytes.")
 
 
-def keeps_exponentials(settings: Settings, dtype: torch.dtype) -> bool:
-    """Whether the gradient is just a rescaled exp(logits), so that the first sweep can leave that in the buffer."""
-    needs_logits_again = settings.label_smoothing or settings.rank or settings.divergence
-    return settings.backend == "torch" and dtype.itemsize >= 4 and not needs_logits_again
-
-
-def needs_staging(weight: Tensor, dtype: torch.dtype, device: Device) -> bool:
+def needs_staging(weight: Tensor, plan: Plan) -> bool:
     """Whether the weight is copied a tile at a time before a matmul can take it."""
-    if device.accelerator and dtype.itemsize < weight.dtype.itemsize:
+    if plan.device.accelerator and plan.dtype.itemsize < weight.dtype.itemsize:
         return False  # autocast: one copy of all of it serves every chunk
-    return weight.dtype != dtype or 1 not in weight.stride() or 0 in weight.stride()
+    return weight.dtype != plan.dtype or 1 not in weight.stride() or 0 in weight.stride()
 
 
-def _candidates(inputs: Inputs, settings: Settings, dtype: torch.dtype) -> list[tuple[Schedule, bool]]:
-    """(schedule, whole rows), from the fewest matmuls to the most."""
-    trained_head = settings.weight_grad or settings.bias_grad
-    fallback: Schedule = "recompute" if trained_head or settings.hidden_grad else "evaluate"
-    choices: list[tuple[Schedule, bool]] = []
-    upstream_needed = settings.entropy_grad or (settings.reduction == "none" and trained_head)
-    if fallback == "recompute" and inputs.weight is not None and not upstream_needed:
-        online = not trained_head and keeps_exponentials(settings, dtype)
-        choices.append(("online", False) if online else ("fused", True))
-    if (settings.rank or settings.divergence in ("reverse_kl", "jsd")) and inputs.weight is not None:
-        choices.append((fallback, True))  # these sweep the logits twice
-    return [*choices, (fallback, False)]
+def reads_in_place(logits: Tensor, inputs: Inputs, settings: Settings) -> bool:
+    """Whether logits that exist already need no buffer."""
+    by_index = settings.top_k or inputs.indices is not None  # torch operations pick entries from the tile
+    return BACKENDS[settings.backend].reads_in_place and logits.stride(-1) == 1 and not by_index
 
 
-def _may_sample(inputs: Inputs, settings: Settings) -> bool:
-    # With "none" the upstream gradient, and so the size of the error, is unknown in forward.
-    upstream_known = settings.reduction != "none" and not settings.entropy_grad
-    has_matmuls = inputs.weight is not None and (settings.hidden_grad or settings.weight_grad)
-    return settings.gradient_tolerance > 0 and upstream_known and has_matmuls
+def _matmul_dtype(inputs: Inputs, settings: Settings, device: Device, backend: Backend) -> torch.dtype:
+    dtype, wide = settings.dtype, accumulate_dtype(settings.dtype)
+    if inputs.weight is None:  # then only a teacher has matmuls, and they must not be coarser than its weight
+        same = inputs.teacher_weight is None or inputs.teacher_weight.dtype == dtype
+        if not (same and reads_in_place(inputs.hidden, inputs, settings)):
+            return wide
+    return dtype if dtype in device.half_dtypes else wide
+
+
+def _candidates(inputs: Inputs, settings: Settings, blank: Plan) -> list[Plan]:
+    hidden_grad, weight_grad, bias_grad, _, adapter_grad = settings.needs_grad
+    trained_head, linear = weight_grad or bias_grad or adapter_grad, inputs.weight is not None
+    last: Schedule = "two_pass" if any(settings.needs_grad) else "evaluate"
+    # Gradients are made in forward only if backward has nothing to add but a factor.
+    more_outputs = settings.differentiable_entropy or settings.differentiable_logsumexp or settings.top_k
+    known = not (more_outputs and not settings.has_objective) and not (settings.reduction == "none" and trained_head)
+
+    plans = []
+    if last == "two_pass" and linear and known:
+        keeps = _can_keep_exponentials(settings, blank)
+        fused = replace(blank, schedule="fused", whole_rows=True, keeps_exponentials=keeps)
+        plain_head = inputs.adapter_weight is None and inputs.indices is None
+        # With "none" the upstream gradient, and so the size of the error, is unknown in forward.
+        if settings.gradient_tolerance and settings.reduction != "none" and plain_head and (hidden_grad or weight_grad):
+            widest = min(blank.device.sample_tile, round_up(settings.largest_shard, ALIGNMENT))
+            plans += [replace(fused, sample_tile=tile) for tile in _tile_choices(widest)]
+        online = blank.backend.online and keeps and plain_head and not trained_head and not settings.divergence
+        plans.append(replace(fused, schedule="online", whole_rows=False) if online else fused)
+    if linear and (settings.with_rank or settings.divergence in ("reverse_kl", "jsd")):
+        plans.append(replace(blank, schedule=last, whole_rows=True))  # these sweep the logits twice
+    return [*plans, replace(blank, schedule=last)]
+
+
+def _can_keep_exponentials(settings: Settings, plan: Plan) -> bool:
+    """Whether the gradient is a multiple of exp(logits) but for a few entries, and the dtype has the range for that."""
+    if settings.divergence:  # two sets of exponentials are subtracted, which half precision would not bear
+        simple = settings.divergence in ("forward_kl", "cross_entropy") and not settings.hard_label_weight
+        if not (simple and plan.backend.work_tiles and plan.dtype == plan.wide) or settings.softcap:
+            return False
+    needs_logits_again = settings.label_smoothing or settings.with_rank or settings.differentiable_entropy
+    return plan.dtype != torch.float16 and not needs_logits_again
+
+
+def _fit(inputs: Inputs, settings: Settings, plan: Plan, budget: int) -> Plan | None:
+    """``plan`` with the widest tile that leaves enough rows, or None if there is none."""
+    cost, tokens, device = _cost(inputs, settings, plan), inputs.labels.numel(), plan.device
+    row_width = round_up(settings.largest_shard, ALIGNMENT)
+    buffered = plan.whole_rows or cost.per_cell > 0
+    wanted = max(1, min(settings.chunk_size or device.max_rows, tokens) if buffered else tokens)
+    tiles = _tile_choices(min(device.tile, row_width) if plan.backend.work_tiles else row_width)
+    for tile in tiles:
+        rows = min(wanted, cost.rows_within(budget, tile))
+        if buffered:
+            rows = min(rows, MAX_ELEMENTS // (row_width if plan.whole_rows else tile))
+        if plan.whole_rows:  # here the budget is better spent on rows than on tiles
+            balanced = (cost.per_entry + cost.per_cell * rows) * tile <= budget // 4
+            enough = rows >= min(wanted, device.fast_rows) and (balanced or rows == wanted)
+        else:
+            enough = rows >= (1 if tile == tiles[-1] else min(wanted, tile))
+        if enough:
+            defers = _may_defer(inputs, settings, plan) and tile == row_width and bool(rows >= tokens)
+            return replace(plan, rows=rows, tile=tile, defers_weight_grad=defers, scratch_bytes=cost.bytes(rows, tile))
+    return None
+
+
+def _may_defer(inputs: Inputs, settings: Settings, plan: Plan) -> bool:
+    """A bfloat16 dW from one matmul needs no float32 sum. float16 could not hold hidden states times a loss scale."""
+    bfloat16 = inputs.weight is not None and inputs.weight.dtype == plan.dtype == torch.bfloat16
+    exact = plan.schedule == "fused" and not plan.sample_tile
+    return plan.device.accelerator and bfloat16 and exact and settings.needs_grad[1]
 
 
 def _tile_choices(widest: int) -> list[int]:
@@ -123,58 +179,86 @@ def _tile_choices(widest: int) -> list[int]:
     return tiles
 
 
-def _cost(
-    inputs: Inputs, settings: Settings, device: Device, dtype: torch.dtype, whole_rows: bool, schedule: Schedule
-) -> _Cost:
+def _cost(inputs: Inputs, settings: Settings, plan: Plan) -> _Cost:
     """An upper bound on the buffers of ``Scratch``, and on the temporaries that torch's operations make."""
-    wide, narrow = accumulate_dtype(settings.dtype).itemsize, dtype.itemsize
-    words = round_up(settings.widest_shard, ALIGNMENT)
-    vectors = (inputs.bias, inputs.teacher_bias, inputs.class_weights, inputs.banned)
-    fixed = 1024 + 2 * wide * words * sum(vector is not None for vector in vectors)
-    per_row, per_word, per_cell = 256, 2 * wide, 0
-
-    heads = [(inputs.hidden, inputs.weight)]
-    if inputs.teacher_hidden is not None:
-        heads.append((inputs.teacher_hidden, inputs.teacher_weight))
-    for hidden, weight in heads:
-        per_row += narrow * words if whole_rows else 0
-        per_cell += 0 if whole_rows else narrow
-        if weight is None:
-            per_cell += hidden.dtype.itemsize
-        else:
-            per_row += hidden.shape[-1] * (hidden.dtype.itemsize + narrow)
-            per_word += hidden.shape[-1] * narrow * needs_staging(weight, dtype, device)
-
-    if settings.backend == "torch":
-        per_row += ALIGNMENT * (8 + wide)
-        kept = schedule in ("fused", "online") and keeps_exponentials(settings, dtype)
-        in_place = kept or (narrow == wide and not (whole_rows or settings.rank))
-        work_tiles = bool(settings.softcap) + (settings.entropy or settings.rank) + (not in_place)
-        per_cell += 1 + wide * work_tiles
-    if settings.divergence:
-        per_cell += wide * (5 if settings.divergence == "jsd" else 3 + bool(settings.softcap))
-
-    if schedule != "evaluate" and inputs.weight is not None:
-        width = inputs.hidden.shape[-1]
-        per_row += width * (2 * wide if schedule == "online" else wide)
-        if schedule == "recompute" and inputs.weight.dtype.itemsize < wide:
-            per_word += width * wide
-        if narrow < wide and not device.float32_out:
-            per_row += width * (narrow + wide)
-            per_word += width * (narrow + wide)
-            per_cell += wide
-    return _Cost(fixed, per_row, per_word, per_cell)
-
-
-def _with_sampling(cost: _Cost, inputs: Inputs, settings: Settings, dtype: torch.dtype, sample_tile: int) -> _Cost:
-    assert inputs.weight is not None
-    wide, narrow, width = accumulate_dtype(settings.dtype).itemsize, dtype.itemsize, inputs.hidden.shape[-1]
-    probabilities = (88 + 2 * SKETCH_WIDTH * wide) * round_up(settings.widest_shard, ALIGNMENT)
-    mixed = narrow < wide  # the CPU makes float32 temporaries for an operation between two dtypes
-    gathered_rows = sample_tile * width * (inputs.weight.dtype.itemsize + narrow + wide + 2 * wide * mixed)
-    per_row = (sample_tile + width) * (narrow + 2 * wide * mixed)
-    return replace(
-        cost,
-        fixed=cost.fixed + probabilities + gathered_rows + 6 * SKETCH_WIDTH * width * wide,
-        per_row=cost.per_row + per_row,
+    wide, narrow, vocab = plan.wide.itemsize, plan.dtype.itemsize, round_up(settings.largest_shard, ALIGNMENT)
+    vectors = sum(v is not None for v in (inputs.bias, inputs.teacher_bias, inputs.class_weights, inputs.banned))
+    cost = _Cost(
+        fixed=1024 + 2 * wide * vocab * vectors,  # scalars; a padded copy of each vector, and its temporary
+        per_row=256,  # the short-lived vectors of a chunk
+        per_entry=2 * wide,  # those of a tile
+        per_cell=0,
     )
+
+    student = ((inputs.hidden, inputs.weight), (inputs.adapter_hidden, inputs.adapter_weight))
+    teacher = (
+        (inputs.teacher_hidden, inputs.teacher_weight),
+        (inputs.teacher_adapter_hidden, inputs.teacher_adapter_weight),
+    )
+    for head in (student, teacher):
+        source, weight = head[0]
+        if source is None or (weight is None and reads_in_place(source, inputs, settings)):
+            continue
+        size = wide if weight is None else narrow
+        cost.per_row += size * vocab * plan.whole_rows  # the logits of a chunk
+        cost.per_cell += size * (not plan.whole_rows)  # or those of one tile
+        cost.per_cell += source.dtype.itemsize * (weight is None)  # given logits, gathered before their cast
+        for hidden, matrix in head:
+            if hidden is not None and matrix is not None:
+                width = hidden.shape[-1]
+                cost.per_row += width * narrow  # a chunk's hidden states
+                cost.per_row += width * hidden.dtype.itemsize * (hidden.dtype != plan.dtype)  # and before their cast
+                cost.per_entry += width * narrow * needs_staging(matrix, plan)  # a cast tile of the weight
+
+    if plan.backend.work_tiles:
+        cost.per_row += ALIGNMENT * (8 + wide)  # the block that holds the prediction, and its indices
+        cost.per_row += min(plan.device.tile, vocab) // ALIGNMENT * wide  # the maxima of the blocks
+        cost.per_cell += wide * _work_tiles(settings, plan)
+    if settings.top_k:
+        cost.per_row += settings.top_k * 128  # the best so far, and the merge with a tile's
+        cost.per_cell += wide + 2  # final logits beside the raw ones; the candidates and their indices
+    if inputs.indices is not None:
+        cost.per_row += inputs.indices.shape[-1] * 96  # the targets' columns, logits and gradients
+
+    for hidden, matrix in student if plan.schedule != "evaluate" else ():
+        if hidden is not None and matrix is not None:
+            _add_gradient_cost(cost, plan, hidden.shape[-1], matrix)
+    if plan.sample_tile and inputs.weight is not None:
+        _add_sampling_cost(cost, plan, vocab, inputs.weight)
+    return cost
+
+
+def _work_tiles(settings: Settings, plan: Plan) -> int:
+    """The tiles that torch's operations need beside the logits."""
+    # The logits can be overwritten if they are float32 and nothing reads them again.
+    read_again = settings.divergence or settings.with_rank or (plan.whole_rows and not plan.keeps_exponentials)
+    copy = bool(read_again) or plan.dtype != plan.wide
+    hard = copy + bool(settings.softcap) + (settings.with_entropy or settings.with_rank)  # z, the slope, a spare
+    if not settings.divergence:
+        return hard
+    if plan.keeps_exponentials:
+        return hard  # the log-ratio goes where z was
+    return hard + (4 if settings.divergence == "jsd" else 2 + bool(settings.softcap))  # log p, log q; q, a slope
+
+
+def _add_gradient_cost(cost: _Cost, plan: Plan, width: int, weight: Tensor) -> None:
+    wide, narrow = plan.wide.itemsize, plan.dtype.itemsize
+    cost.per_row += width * 2 * wide  # a chunk's dH, and one tile's part of it or the labels' rows of the weight
+    cost.per_row += width * narrow  # hidden states times the row factor
+    if plan.schedule == "two_pass" and weight.dtype != plan.wide:
+        cost.per_entry += width * wide  # one tile of dW in float32
+    if narrow < wide and not plan.device.accelerator:
+        cost.per_row += width * 2 * wide  # the CPU makes float32 temporaries for an operation between two dtypes
+    if narrow < wide and not plan.device.float32_out:  # each product in half precision, and cast before it is added
+        cost.per_row += width * (narrow + wide)
+        cost.per_entry += width * (narrow + wide)
+
+
+def _add_sampling_cost(cost: _Cost, plan: Plan, vocab: int, weight: Tensor) -> None:
+    wide, narrow, width = plan.wide.itemsize, plan.dtype.itemsize, weight.shape[1]
+    mixed = 2 * wide * (narrow < wide)  # the CPU's temporaries again
+    cost.fixed += (88 + 2 * SKETCH_WIDTH * wide) * vocab  # each entry's norms, probability and sketch
+    cost.fixed += plan.sample_tile * width * (weight.dtype.itemsize + narrow + wide + mixed)  # sampled rows of W and dW
+    cost.fixed += 6 * SKETCH_WIDTH * width * wide  # the directions and the means
+    cost.per_row += (plan.sample_tile + width) * (narrow + mixed)  # sampled columns, and centred hidden states
+    cost.per_cell += mixed  # a tile times its row factor

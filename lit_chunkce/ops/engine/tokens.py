@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lit_chunkce.ops.engine.arguments import Inputs, Settings, accumulate_dtype
+from lit_chunkce.ops.engine.arguments import Inputs, Settings
+from lit_chunkce.ops.engine.plan import accumulate_dtype
 from lit_chunkce.ops.sharding import all_reduce
 
 
@@ -15,78 +16,118 @@ class Tokens:
     """The tokens that the pass visits: those that count, or all of them with static shapes."""
 
     mask: Tensor  # [all tokens]
-    index: Tensor  # [visited], positions in the flattened labels
-    labels: Tensor  # [visited], always a valid word
+    index: Tensor | None  # [visited], positions in the flattened labels; None if every token is visited
+    labels: Tensor  # [visited], always a valid vocabulary entry
     weights: Tensor  # [visited]
-    ignored: Tensor | None  # [visited], with static shapes only
+    ignored: Tensor | None = None  # [visited], with static shapes only
 
     def __len__(self) -> int:
-        return self.index.shape[0]
+        return self.labels.shape[0]
 
-    def spread(self, values: Tensor, fill: int = 0) -> Tensor:
-        """From [..., visited] to [..., all tokens]."""
+    def visited(self, values: Tensor, fill: int = 0) -> Tensor:
+        """From [all tokens, ...] to [visited, ...]."""
         if self.ignored is not None:
-            return values.masked_fill(self.ignored, fill)
-        return values.new_full((*values.shape[:-1], self.mask.shape[0]), fill).index_copy_(-1, self.index, values)
+            return values.masked_fill(self.ignored.view(-1, *[1] * (values.ndim - 1)), fill)
+        return values if self.index is None else values[self.index]
+
+    def spread(self, values: Tensor, fill: float = 0) -> Tensor:
+        """From [visited, ...] to [all tokens, ...]. The result may be ``values`` itself."""
+        if self.ignored is not None:
+            return values.masked_fill(self.ignored.view(-1, *[1] * (values.ndim - 1)), fill)
+        if self.index is None:
+            return values
+        return values.new_full((self.mask.shape[0], *values.shape[1:]), fill).index_copy_(0, self.index, values)
 
 
-def select_tokens(inputs: Inputs, settings: Settings, *, check: bool = True) -> Tokens:
-    labels = inputs.labels.reshape(-1)
-    dtype = accumulate_dtype(settings.dtype)
-    if inputs.token_weights is None:
-        weights = torch.ones_like(labels, dtype=dtype)
-    else:
-        weights = inputs.token_weights.reshape(-1).to(dtype)
-    mask = (labels != settings.ignore_index) & (weights != 0)
-
-    faults = [mask & ((labels < 0) | (labels >= settings.vocab_size)), mask & _invalid(weights, settings)]
-    if inputs.class_weights is not None:
-        faults.append(_invalid(inputs.class_weights[: settings.vocab_size], settings))
+def select_tokens(inputs: Inputs, settings: Settings, count: int | None = None) -> Tokens:
+    """Backward passes the ``count`` that forward found. Nothing is checked then, and nothing waits."""
+    labels, dtype = inputs.labels.reshape(-1).contiguous(), accumulate_dtype(settings.dtype)
+    mask, weights = labels != settings.ignore_index, None
+    if inputs.token_weights is not None:
+        weights = inputs.token_weights.reshape(-1).to(dtype).contiguous()
+        mask &= weights != 0
+    faults = {}
+    if count is None or settings.static_shapes:
+        faults = _faults(inputs, settings, labels, mask, weights, targets=count is None)
 
     if settings.static_shapes:
-        broken = faults[0] | faults[1] | (faults[2].any() if len(faults) > 2 else False)
-        weights = weights.masked_fill(broken, torch.nan).masked_fill_(~mask, 0)
-        index = torch.arange(labels.shape[0], device=labels.device)
-        return Tokens(mask, index, labels.clamp(0, settings.vocab_size - 1), weights, ~mask)
+        weights = mask.to(dtype) if weights is None else weights.where(mask, 0)
+        for fault in faults.values():
+            weights.masked_fill_(fault, torch.nan)
+        return Tokens(mask, None, labels.clamp(0, settings.vocab_size - 1), weights, ~mask)
 
-    summary = [mask.sum()]
-    if check:
-        summary += [_differs_between_ranks(labels, mask, settings.group), *(fault.sum() for fault in faults)]
-    count, *failed = torch.stack(summary).tolist()
-    if any(failed):
-        raise ValueError(_describe(failed, faults, labels, weights, inputs, settings))
-    # nonzero() would wait for the device a second time.
-    index = torch.argsort((~mask).to(torch.uint8), stable=True)[:count]
-    return Tokens(mask, index, labels[index], weights[index], None)
-
-
-def _invalid(weights: Tensor, settings: Settings) -> Tensor:
-    invalid = ~torch.isfinite(weights)
-    return invalid | (weights < 0) if settings.reduction == "mean" else invalid
+    if count is None:
+        summary = torch.stack([mask, *faults.values()]).sum(1)
+        if settings.group_name:
+            summary = torch.cat([summary, _differs_between_ranks(labels, mask, settings.group_name)])
+        count, *failed = summary.tolist()
+        if any(failed):
+            raise ValueError(_describe(failed, faults, inputs, settings))
+    index = None
+    if count < labels.shape[0]:  # nonzero() would wait for the device a second time
+        index = torch.argsort(mask.view(torch.uint8), descending=True, stable=True)[:count]
+        labels, weights = labels[index], None if weights is None else weights[index]
+    return Tokens(mask, index, labels, torch.ones_like(labels, dtype=dtype) if weights is None else weights)
 
 
-def _differs_between_ranks(labels: Tensor, mask: Tensor, group: str) -> Tensor:
-    if not group:
-        return labels.new_zeros(())
+def _faults(
+    inputs: Inputs, settings: Settings, labels: Tensor, mask: Tensor, weights: Tensor | None, *, targets: bool
+) -> dict[str, Tensor]:
+    """For each argument, the tokens that it spoils."""
+    faults = {}
+    if targets and inputs.indices is not None and inputs.probabilities is not None:
+        for name, wrong in _wrong_targets(inputs.indices, inputs.probabilities, settings).items():
+            faults[name] = mask & wrong.any(-1).reshape(-1)
+    faults["labels"] = mask & (labels != labels.clamp(0, settings.vocab_size - 1))
+    if weights is not None:
+        faults["token_weights"] = mask & _wrong_weights(weights, settings)
+    if inputs.class_weights is not None:
+        faults["class_weights"] = mask & _wrong_weights(inputs.class_weights[: settings.vocab_size], settings).any()
+    return faults
+
+
+def _wrong_targets(indices: Tensor, probabilities: Tensor, settings: Settings) -> dict[str, Tensor]:
+    used = indices != settings.ignore_index
+    return {
+        "indices": used & (indices != indices.clamp(0, settings.vocab_size - 1)),
+        "probabilities": used & ~(probabilities.isfinite() & (probabilities >= 0)),
+    }
+
+
+def _wrong_weights(weights: Tensor, settings: Settings) -> Tensor:
+    wrong = ~torch.isfinite(weights)
+    return wrong | (weights < 0) if settings.reduction == "mean" else wrong
+
+
+def _differs_between_ranks(labels: Tensor, mask: Tensor, group_name: str) -> Tensor:
     positions = torch.arange(1, labels.shape[0] + 1, device=labels.device)
     checksum = ((labels + 1) * mask * positions).sum() + labels.shape[0]
-    extremes = all_reduce(torch.stack([checksum, -checksum]), group, dist.ReduceOp.MAX)
-    return (extremes[0] != -extremes[1]).long()
+    extremes = all_reduce(torch.stack([checksum, -checksum]), group_name, dist.ReduceOp.MAX)
+    return (extremes[:1] != -extremes[1:]).long()
 
 
-def _describe(
-    failed: list[int], faults: list[Tensor], labels: Tensor, weights: Tensor, inputs: Inputs, settings: Settings
-) -> str:
-    if failed[0]:
+def out_of_range(name: str, value: int, count: int, vocab_size: int, ignore_index: int) -> str:
+    return (
+        f"{name} must be in [0, {vocab_size}) or equal ignore_index={ignore_index}, got {value} ({count} out of range)."
+    )
+
+
+def _describe(failed: list[int], faults: dict[str, Tensor], inputs: Inputs, settings: Settings) -> str:
+    if settings.group_name and failed[-1]:
         return "labels differ between the ranks that share one vocabulary. Tensor-parallel ranks need the same batch."
-    if failed[1]:
-        return (
-            f"labels must be in [0, {settings.vocab_size}) or equal ignore_index={settings.ignore_index}, "
-            f"got {int(labels[faults[0]][0])} ({failed[1]} out of range)."
-        )
-    if failed[2]:
-        name, value = "token_weights", weights[faults[1]][0]
+    name, spoiled = next(fault for fault, count in zip(faults.items(), failed, strict=False) if count)
+    values: Tensor = getattr(inputs, name)
+    if name == "class_weights":
+        values = values[: settings.vocab_size][_wrong_weights(values[: settings.vocab_size], settings)]
+    elif name in ("labels", "token_weights"):
+        values = values.reshape(-1)[spoiled]
     else:
-        assert inputs.class_weights is not None
-        name, value = "class_weights", inputs.class_weights[: settings.vocab_size][faults[2]][0]
-    return f"{name} must be finite, and negative ones need reduction='sum' or 'none', got {float(value)}."
+        assert inputs.indices is not None
+        assert inputs.probabilities is not None
+        wrong = _wrong_targets(inputs.indices, inputs.probabilities, settings)[name]
+        values = values[wrong & spoiled.view(*inputs.labels.shape, 1)]
+    if name in ("labels", "indices"):
+        return out_of_range(name, int(values[0]), len(values), settings.vocab_size, settings.ignore_index)
+    if name == "probabilities":
+        return f"probabilities must be finite and not negative, got {float(values[0])}. Are they log-probabilities?"
+    return f"{name} must be finite, and negative ones need reduction='sum' or 'none', got {float(values[0])}."

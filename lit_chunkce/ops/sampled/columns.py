@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lit_chunkce.ops.engine.arguments import round_up
-from lit_chunkce.ops.engine.plan import ALIGNMENT
+from lit_chunkce.ops.engine.plan import ALIGNMENT, round_up
 
 _WORTHWHILE_SHARE = 0.7  # above this share of the columns, gathering them costs more than it saves
 _HEADROOM = 1.25  # a GPU fixes the number of columns at the first chunk, and later ones may need more
@@ -16,7 +15,7 @@ class ColumnSampler:
     """Keeps a column of relative size s with probability q = min(1, s / τ), and scales it by 1/q.
 
     The relative variance is Σ (1/q - 1)·s², so τ follows from the tolerance. With ``least_fixed_count``, the first
-    draw fixes the number of columns, so that later ones need not wait for the device.
+    sample fixes the number of columns, so that later ones need not wait for the device.
     """
 
     def __init__(self, tolerance: float, generator: torch.Generator, least_fixed_count: int | None) -> None:
@@ -26,19 +25,19 @@ class ColumnSampler:
     def pays(self, sizes: Tensor, certain: Tensor) -> bool:
         return float(self._probabilities(sizes, certain).sum()) <= _WORTHWHILE_SHARE * sizes.shape[0]
 
-    def draw(self, sizes: Tensor, certain: Tensor) -> tuple[Tensor, Tensor] | None:
+    def sample(self, sizes: Tensor, certain: Tensor) -> tuple[Tensor, Tensor] | None:
         """The kept columns and their scales, or None if the exact matmuls would be as quick."""
-        words, count = sizes.shape[0], self.count
+        entries, count = sizes.shape[0], self.count
         broken = 0 * sizes.sum()  # NaN and inf must reach the gradients
         q = self._probabilities(sizes, certain)
         if count is None:
             needed = float(q.sum() + broken)
-            if not needed <= _WORTHWHILE_SHARE * words:
+            if not needed <= _WORTHWHILE_SHARE * entries:
                 return None
             count = math.ceil(needed)
             if self.least_fixed_count is not None:
                 count = self.count = round_up(max(int(needed * _HEADROOM), self.least_fixed_count), ALIGNMENT)
-                if count > _WORTHWHILE_SHARE * words:
+                if count > _WORTHWHILE_SHARE * entries:
                     return None
                 q = self._probabilities(sizes, certain)
 
@@ -46,8 +45,8 @@ class ColumnSampler:
         offset = float(torch.rand((), dtype=torch.float64, generator=self.generator, device="cpu"))
         points = torch.arange(count, dtype=torch.float64, device=sizes.device) + offset
         found = torch.searchsorted(q.cumsum(0), points, right=True)
-        kept = found.clamp(max=words - 1)
-        return kept, q[kept].reciprocal().masked_fill_(found >= words, 0) + broken
+        kept = found.clamp(max=entries - 1)
+        return kept, q[kept].reciprocal().masked_fill_(found >= entries, 0) + broken
 
     def _probabilities(self, sizes: Tensor, certain: Tensor) -> Tensor:
         """q for the tolerance or, once the count is fixed, for that count."""

@@ -1,5 +1,9 @@
-"""Random numbers for ``gradient_tolerance``, which follow torch's seed and leave torch's own stream alone."""
+"""Random numbers for ``gradient_tolerance``, which follow torch's seed and leave torch's own stream alone.
 
+Each call gets a generator seeded with a hash of torch's seed, the step and the number of calls since either was set.
+"""
+
+import functools
 import hashlib
 from dataclasses import dataclass
 
@@ -9,40 +13,52 @@ from lit_chunkce._validation import check_integer
 
 
 @dataclass
-class _Stream:
-    seeding: tuple[object, ...] = ()
+class _Position:
+    seed: int | None = None
     step: tuple[int, ...] = ()
     calls: int = 0
 
 
-_stream = _Stream()
+_position = _Position()
 
 
 def set_sampling_step(*step: int) -> None:
-    """Restart the draws of ``gradient_tolerance`` at a place that depends only on torch's seed and ``step``.
+    """Restart the random samples of ``gradient_tolerance`` at a place that depends only on torch's seed and ``step``.
 
-    Call it before each step of your own loop, and a resumed run draws what an unbroken one would.
+    Call it before each step of your own loop, and a resumed run samples what an unbroken one would.
     ``ChunkedLMModule`` and the mixin do so by themselves.
+
+    Args:
+        *step: Integers that name the step, such as its number, or an epoch and a batch index.
     """
     for number in step:
         check_integer("step", number)
-    _stream.step, _stream.calls = tuple(map(int, step)), 0
+    _position.step, _position.calls = tuple(map(int, step)), 0
 
 
 def fresh_generator() -> torch.Generator:
-    if (seeding := _last_seeding()) != _stream.seeding:
-        _stream.seeding, _stream.calls = seeding, 0
-    _stream.calls += 1
+    _restart_on_seeding()
+    if torch.initial_seed() != _position.seed:
+        _position.seed, _position.calls = torch.initial_seed(), 0
+    _position.calls += 1
     # Not the rank: tensor-parallel ranks that each hold a whole head must get the same gradient, or they drift apart.
-    place = (torch.initial_seed(), _stream.step, _stream.calls)
+    place = (_position.seed, _position.step, _position.calls)
     digest = hashlib.blake2b(repr(place).encode(), digest_size=7).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest, "little"))
 
 
-def _last_seeding() -> tuple[object, ...]:
-    """Changes with every ``torch.manual_seed``, even one that repeats the seed.
+@functools.cache
+def _restart_on_seeding() -> None:
+    """Restart the count at every ``torch.manual_seed``, even one that repeats the seed.
 
-    The generator's state cannot show that. But each call queues a new callback for every kind of device not in use.
+    No generator's state can show such a call. But it seeds every device, with or without a GPU, through the public
+    ``torch.cuda.manual_seed_all``. That is wrapped here, once, and only in programs that sample.
     """
-    trackers = [getattr(backend, "_lazy_seed_tracker", None) for backend in (torch.cuda, torch.xpu)]
-    return (torch.initial_seed(), *(getattr(tracker, "manual_seed_all_cb", None) for tracker in trackers))
+    seed_all = torch.cuda.manual_seed_all
+
+    @functools.wraps(seed_all)
+    def seed_all_and_restart(seed: int) -> None:
+        _position.calls = 0
+        seed_all(seed)
+
+    torch.cuda.manual_seed_all = seed_all_and_restart

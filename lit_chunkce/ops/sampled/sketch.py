@@ -1,6 +1,6 @@
 """Estimate each column's share of both gradients, from their projections on a few random directions.
 
-A column's norm in the logit gradient G is not enough. A rare word's probability varies smoothly with the hidden state,
+A column's norm in the logit gradient G is not enough. A rare entry's probability varies smoothly with the hidden state,
 so its small gradients add up in dW, and the rows of W differ in length.
 """
 
@@ -20,21 +20,21 @@ class Sketch:
     """
 
     def __init__(self, head: LinearHead, first_chunk: slice, tiles: list[slice], dtype: torch.dtype) -> None:
-        self.head, self.tiles, self.dtype = head, tiles, dtype
+        self.head, self.product, self.tiles, self.dtype = head, head.products[0], tiles, dtype
         # The same at every call: they only shape the probabilities, and any of those give unbiased gradients.
         generator, count = torch.Generator().manual_seed(0), SKETCH_WIDTH - 1
-        directions = torch.randn(head.width, count, generator=generator, device="cpu", dtype=torch.float32)
-        self.directions = (directions / count**0.5).to(head.weight.device, dtype, non_blocking=True)
-        self.hidden_mean = head.hidden(first_chunk).mean(0, dtype=dtype)
-        sums = [head.weight[tile][::_MEAN_STRIDE].mean(0, dtype=dtype) * length(tile) for tile in tiles]
-        self.weight_mean = torch.stack(sums).sum(0) / head.words
+        directions = torch.randn(self.product.width, count, generator=generator, device="cpu", dtype=torch.float32)
+        self.directions = (directions / count**0.5).to(self.product.weight.device, dtype, non_blocking=True)
+        self.hidden_mean = self.product.hidden(first_chunk).mean(0, dtype=dtype)
+        sums = [self.product.weight[tile][::_MEAN_STRIDE].mean(0, dtype=dtype) * length(tile) for tile in tiles]
+        self.weight_mean = torch.stack(sums).sum(0) / head.entries
         self._weight: tuple[Tensor, Tensor] | None = None
 
     def of_hidden(self, rows: slice, norms: Tensor) -> tuple[Tensor, Tensor]:
         """The shares of the centred hidden gradient, given the columns' ``norms``, and G's row sums."""
         if self._weight is None:
             directions = self.directions.to(self.head.scratch.plan.dtype)
-            centred = torch.cat([self.head.weight_tile(tile) @ directions for tile in self.tiles]).to(self.dtype)
+            centred = torch.cat([self.product.weight_tile(tile) @ directions for tile in self.tiles]).to(self.dtype)
             operand, _ = self._operand(centred.sub_(self.weight_mean @ self.directions), 1.0)
             self._weight = operand, operand[:, :-1].to(self.dtype).norm(dim=1)
         operand, lengths = self._weight
@@ -47,8 +47,8 @@ class Sketch:
         """The centred rows' shares of the chunk's dW, and G's column sums."""
         mean = self.hidden_mean @ self.directions
         scale = min(1.0, 2.0 ** (2 - length(rows).bit_length()))  # so that no float16 sum overflows
-        operand, unit = self._operand(self.head.hidden(rows).to(self.dtype) @ self.directions - mean, scale)
-        product = operand.new_empty(self.head.words, SKETCH_WIDTH)
+        operand, unit = self._operand(self.product.hidden(rows).to(self.dtype) @ self.directions - mean, scale)
+        product = operand.new_empty(self.head.entries, SKETCH_WIDTH)
         for tile in self.tiles:
             torch.mm(self.head.tile(rows, tile).T, operand, out=product[tile])
         product = product.to(self.dtype).div_(scale)
