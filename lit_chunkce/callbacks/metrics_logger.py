@@ -20,7 +20,7 @@ from lit_chunkce.callbacks.position import ends_optimizer_step, steps_done
 from lit_chunkce.callbacks.progress_logger import ProgressLogger
 from lit_chunkce.callbacks.publishing import Exchange, is_logged, log_epoch, log_step
 from lit_chunkce.callbacks.sampler_padding import real_rows, without_repeat
-from lit_chunkce.heads.labels import Alignment, as_mapping, batch_labels, warn_of_unread_labels
+from lit_chunkce.heads.labels import Alignment, LabelWatch, as_mapping, batch_labels
 from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric, ignored_label
 from lit_chunkce.metrics.by_position import ByPosition
 from lit_chunkce.metrics.per_type import PerType
@@ -148,6 +148,10 @@ class MetricsLogger(Callback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._exchange("test", pl_module, len(trainer.num_test_batches)).run()
 
+    @functools.cached_property
+    def _label_watch(self) -> LabelWatch:
+        return LabelWatch()
+
     def _entries(self, stage: str, module: Any) -> list[Entry]:
         return [Entry(name, metric) for name, metric in self.metrics]
 
@@ -176,7 +180,7 @@ class MetricsLogger(Callback):
     def _stats_of(self, logits: Any, batch: Mapping[str, Any]) -> TokenStats:
         first = self.metrics[0][1]
         ignore_index = ignored_label(first)
-        warn_of_unread_labels(batch)
+        self._label_watch.check(batch, self.causal, ignore_index)
         labels, needs_shift = batch_labels(batch, self.causal, ignore_index)
         alignment = Alignment(needs_shift)
         if needs_shift and isinstance(logits, Tensor) and logits.shape[:-1] == labels[..., 1:].shape:

@@ -1,11 +1,11 @@
 from unittest import mock
+from warnings import simplefilter
 
 import lightning
 import pytest
 import torch
 
-from lit_chunkce import MeanLoss, MetricsLogger, PerType, TokenAccuracy, TokenCount
-from lit_chunkce.metrics.by_position import ByPosition
+from lit_chunkce import ByPosition, MeanLoss, MetricsLogger, PerType, TokenAccuracy, TokenCount
 from tests import toys
 from tests.toys import causal_loss, loader, make_batch, trainer
 
@@ -147,3 +147,12 @@ def test_only_logged_steps_read_the_device():
 def test_two_metrics_of_one_name_are_refused():
     with pytest.raises(ValueError, match="Two metrics would be logged as 'loss'"):
         MetricsLogger([MeanLoss(), MeanLoss()])
+
+
+@pytest.mark.parametrize(("key", "warnings"), [("labels", 1), ("shift_labels", 0)])
+def test_labels_that_are_shifted_already_are_warned_of_once(recwarn, key, warnings):
+    tokens = make_batch()["input_ids"]
+    batches = loader([{"input_ids": tokens[:, :-1], key: tokens[:, 1:]}] * 3)
+    simplefilter("always")
+    trainer(callbacks=[MetricsLogger(MeanLoss())]).validate(Unrelated(), batches, verbose=False)
+    assert sum("'shift_labels'" in str(warning.message) for warning in recwarn) == warnings
