@@ -82,8 +82,9 @@ def spellings(messages):
     for parts, text_arguments, filled in itertools.product((False, True), repeat=3):
         copy = json.loads(json.dumps(messages))
         for message in copy:
-            if filled:
-                message.setdefault("content", "")
+            if not message.get("content"):
+                message.pop("content", None)
+                message.update({"content": ""} if filled else {})
             if parts and "content" in message:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             for call in message.get("tool_calls", ()) if text_arguments else ():
@@ -126,23 +127,23 @@ def faults(tokenizer, messages, tools, runs, warned):
     for turn, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
-        prompts = {render(tokenizer, form[:turn], tools, prompt=True): form for form in reversed(forms)}
-        if not left or left[0][0] not in prompts:
+        prompted = [form for form in forms if left and render(tokenizer, form[:turn], tools, True) == left[0][0]]
+        if not prompted:
             if any(words(message) & words(render(tokenizer, form[: turn + 1], tools)) for form in forms[:1]):
                 found.append(f"message {turn + 1} is not scored after its generation prompt")
             missing |= words(message)
             continue
         prompt, completion, stop = left.pop(0)
-        through = render(tokenizer, prompts[prompt][: turn + 1], tools) or ""
         missing |= words(message) - words(completion)
         if words(completion) - words(message):
             found.append(f"the run of message {turn + 1} holds another message")
         if len(stop) == 1 or stop in ORDINARY[:4] or completion.count(stop) > 1:
             found.append(f"message {turn + 1} does not end at one stop token")
-        if through.startswith(prompt):
-            rest = through[len(prompt) :]
-            if not rest.startswith(completion.removesuffix(stop)) or words(rest) != words(completion):
-                found.append(f"message {turn + 1} is not scored as the template writes it")
+        throughs = (render(tokenizer, form[: turn + 1], tools) or "" for form in prompted)
+        rests = [through[len(prompt) :] for through in throughs if through.startswith(prompt)]
+        written = (rest for rest in rests if rest.startswith(completion.removesuffix(stop)))
+        if rests and not any(words(rest) == words(completion) for rest in written):
+            found.append(f"message {turn + 1} is not scored as the template writes it")
     context = [message for message in messages if message["role"] != "assistant"]
     missing |= words([context, tools]) - words([prompt for prompt, _, _ in runs])
     if left:

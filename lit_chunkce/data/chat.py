@@ -30,7 +30,7 @@ from lit_chunkce.data.template import (
     common_length,
     spellings,
 )
-from lit_chunkce.data.traces import Trace, Traced, unread_keys
+from lit_chunkce.data.traces import Trace, Traced, unread_names
 
 Span = tuple[int, int]
 
@@ -82,13 +82,12 @@ def render_chat(record: Record, template: ChatTemplate, end_token: str | None) -
         marked = _TurnFinder(Renderer(template, spelling, traced.variables), messages[: scored[-1]], end_token)
         chat.notes, emptied = _left_out(traced, turns, whole, marked, marked_whole)
         turns = {turn: found for turn, found in turns.items() if turn not in emptied}
-    for message in messages:
-        unread = unread_keys(message, str(template.source or ""))
-        chat.notes += [f"the chat template leaves out the key {key!r} of a message" for key in unread]
+    chat.notes += unread_names(messages, template.variables | variables, str(template.source or ""))
 
     done = None  # the open sequence, through its last stop token
     for found in turns.values():
-        spans = chat.sequences.pop()[1] if done is not None and found.prompt.startswith(done) else []
+        goes_on = done is not None and found.prompt.startswith(done)
+        spans: list[Span] = chat.sequences.pop()[1] if goes_on else []
         done = found.prompt + found.completion
         chat.sequences.append((done + found.trailer, [*spans, (len(found.prompt), len(done))]))
         chat.stops += [found.stop] if found.stop else []
@@ -186,6 +185,8 @@ class _TurnFinder:
         calls = "tool_calls" in messages[turn] or follower in TOOL_ROLES
         opener = self._endings.openers.get("tool" if calls else "user")
         found = self._close(prompt, rest if is_last else self._cut_opener(rest, opener), opener)
+        if found.stop and found.completion.count(found.stop) > 1:
+            found.notes.append(f"an answer holds {found.stop} before its end, where generation would stop")
         if (tag := re.search(r"<(\w*think\w*)>\s*$", prompt[-64:])) and f"</{tag[1]}>" not in found.completion:
             found.notes.append(
                 f"the generation prompt opens <{tag[1]}>, and an answer is trained there that does not close it; "

@@ -108,7 +108,7 @@ class Encoder:
     def _chat(self, record: Record, report: Report, notes: list[str]) -> list[Iterator[Passage]]:
         chat = render_chat(record, self.template, None if self.end_id is None else self.tokenizer.eos_token)
         notes += chat.notes
-        report.stop_ids.update(self.tokenizer.backend.token_to_id(stop) for stop in chat.stops)
+        report.stop_ids.update(self.tokenizer.control_tokens[stop] for stop in chat.stops)
         report.chats += 1
         report.rescored_chats += self.template.source is not None or any("weight" in m for m in record.messages or ())
         return [

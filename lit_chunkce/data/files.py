@@ -55,8 +55,8 @@ def find_files(location: str) -> list[Path]:
     direct = {Path(match) for match in matches if not os.path.isdir(match)}
     seen: set[str] = set()
     found = direct | {path for match in matches if os.path.isdir(match) for path in _walk(match, seen)}
-    ending = _suffix(Path(location)) or Path(location).name
-    named = set() if ending.endswith("*") else direct
+    name, ending = Path(location).name, _suffix(Path(location))
+    named = direct if (ending and "*" not in ending) or glob.escape(name) == name else set()
     # Beside text and JSON files, a table is more often an index or a copy of them than more data.
     known = {path for path in found if _suffix(path) in _KINDS}
     files = named | ({path for path in known if kind_of(path) <= Kind.TEXT} or known)

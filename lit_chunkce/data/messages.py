@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -61,20 +62,21 @@ def _message(raw: Mapping[Any, Any], name: str, fields: Mapping[str, str]) -> Me
     elif content is not None or not any(message.get(key) for key in ("tool_calls", *REASONING)):
         content = check_text(content, f"{content_key!r} of {name}")
     for key in _SWITCHES:
-        if (switch := look_up(raw, key)) not in (None, 0, 1):
+        switch = look_up(raw, key)
+        if switch not in (None, 0, 1, "0", "1") and switch == switch:  # NaN is how pandas writes a missing number
             raise ValueError(f"{key!r} of {name} must be 0 or 1, since a turn is scored or not, got {show(switch)}")
-        if switch == 0:
+        if switch in (0, "0"):
             message["weight"] = 0
     return {**message, "role": role, "content": content}
 
 
 def _role(given: str, name: str) -> str:
-    role = given.strip().lower()
+    role = unicodedata.normalize("NFKD", given).encode("ascii", "ignore").decode().strip().lower()
     role = _ROLE_ALIASES.get(role, role)
     if role in (*ROLES, _CALL):
         return role
     # A template may have roles of its own, but a misspelled assistant would go unscored.
-    if not role or difflib.get_close_matches(role, ROLES, cutoff=0.75):
+    if not given.strip() or difflib.get_close_matches(role, ROLES, cutoff=0.75):
         raise ValueError(f"{name} has the role {given!r}; expected one of {', '.join(ROLES)}")
     return given
 

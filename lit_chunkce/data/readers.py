@@ -77,11 +77,11 @@ def read_json(path: Path, encoding: str | None = None) -> Located:
 
 
 def _without_last_commas(file: Any) -> Iterator[tuple[int, Any]]:
-    """The JSON tokens of a file, less a comma before a closing bracket, as arrays that were edited by hand have."""
-    comma, bracket = (TokenType.OPERATOR, ","), (TokenType.OPERATOR, "]")
+    """The JSON tokens of a file, less a comma before a closing bracket, as files that were edited by hand have."""
+    comma, *brackets = ((TokenType.OPERATOR, sign) for sign in ",]}")
     tokens = default_tokenizer(file)
     for token in tokens:
-        if token == comma and (token := next(tokens, comma)) != bracket:
+        if token == comma and (token := next(tokens, comma)) not in brackets:
             yield comma
         yield token
 
@@ -109,7 +109,7 @@ def read_table(
     """
     pieces = _Lines(path, options.get("encoding"))
     lines = _whole_lines(pieces)
-    quoting = csv.QUOTE_MINIMAL if options.get("quoting", True) else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if options.get("quoting", True) else csv.QUOTE_NONE
     delimiters = options.get("delimiter") or ("\t,;|" if kind_of(path) is Kind.TSV else ",;\t|")
     top = list(itertools.islice(lines, _HEADER_LINES))
     limit = csv.field_size_limit(MAX_RECORD_CHARS)
@@ -122,7 +122,10 @@ def read_table(
         for number, line in enumerate(top[:above], 1):
             if line.strip(f"{delimiter} \n") and not line.lower().startswith("sep="):
                 report.note("a line above a table's header is left out", f"{path}, line {number}")
-        rows = csv.reader(itertools.chain(top[above:], lines), delimiter=delimiter, quoting=quoting, strict=True)
+        # If the header has a space after each delimiter, that is the file's style and no part of a cell.
+        spaced = any(0 < line.count(delimiter) == line.count(f"{delimiter} ") for line in top[above : above + 1])
+        rest = itertools.chain(top[above:], lines)
+        rows = csv.reader(rest, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
         pieces.start = above + 1
         header = next(rows, [])
         while True:

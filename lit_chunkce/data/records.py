@@ -200,6 +200,7 @@ def _integers(value: Any, name: str) -> Any:
         array = np.asarray(from_json(value))
     except ValueError:  # rows of unequal lengths
         array = np.asarray(None)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
+    is_whole = array.dtype.kind == "f" and np.all((abs(array) < 2**53) & (array == array.round()))
+    if array.ndim != 1 or not (array.dtype.kind in "iub" or is_whole):
         raise ValueError(f"{name} must be a list of integers, got {show(value)}")
     return array.astype(np.int64)

@@ -85,7 +85,9 @@ class Source:
             datasets = readers.import_datasets(f"{location!r}, which is no file or folder here, from the hub")
             name, revision = self.options.get("config"), self.options.get("revision")
             try:
-                found = datasets.load_dataset(location.removeprefix("hf://"), name, split=split, revision=revision)
+                found = datasets.load_dataset(
+                    re.sub("^hf://(datasets/)?", "", location), name, split=split, revision=revision
+                )
             except Exception as error:  # the hub's client has many types of its own
                 raise FileNotFoundError(
                     f"{location}: no such file or folder in {Path.cwd()}, and it does not load as a data set from the "

@@ -82,12 +82,12 @@ class Spelling(NamedTuple):
     content_as_parts: bool = False
     results_as_text: bool = False
     arguments_as_text: bool = False
-    no_content_as_text: bool = False
+    other_empty: bool = False  # "" for a call that has no content, and the reverse
 
     def apply(self, message: Message) -> Message:
         content = message["content"]
-        if self.no_content_as_text and content is None:
-            content = ""
+        if self.other_empty and _is_empty(message):
+            content = "" if content is None else None
         if self.results_as_text and isinstance(content, dict | list):
             content = json.dumps(content, ensure_ascii=False)
         if self.content_as_parts and isinstance(content, str):
@@ -102,9 +102,13 @@ def spellings(messages: list[Message]) -> Iterator[Spelling]:
     """The spellings that differ for these messages, the standard one first."""
     results = any(isinstance(message["content"], dict | list) for message in messages)
     calls = any("tool_calls" in message for message in messages)
-    empty = any(message["content"] is None for message in messages)
+    empty = any(map(_is_empty, messages))
     choices = [sorted({False, differs}) for differs in (True, results, calls, empty)]
     return itertools.starmap(Spelling, itertools.product(*choices))
+
+
+def _is_empty(message: Message) -> bool:
+    return message["content"] is None or (message["content"] == "" and "tool_calls" in message)
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

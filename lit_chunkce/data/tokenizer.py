@@ -70,8 +70,11 @@ class TokenizerView:
         self.unknown_id: int | None = spec["model"].get("unk_id", self._id(spec["model"].get("unk_token")))
         self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
         # The tokens that a template may end a turn with. Some tokenizers do not mark those as special.
-        added = (token["content"] for token in spec["added_tokens"] if token["content"].strip())
-        self.control_tokens: list[str] = list(dict.fromkeys([*added, *filter(None, [self.eos_token])]))
+        self.control_tokens: dict[str, int] = {
+            added["content"]: added["id"] for added in spec["added_tokens"] if added["content"].strip()
+        }
+        if self.eos_token and self.end_id is not None:
+            self.control_tokens[self.eos_token] = self.end_id
         self.pad_id = self.end_id or 0
         named_tokens = getattr(tokenizer, "special_tokens_map", {})  # chat templates read these
         identity = json.dumps([spec, self.start_id, self.end_id, named_tokens], sort_keys=True, default=str)

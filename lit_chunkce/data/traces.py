@@ -88,15 +88,17 @@ class Traced:
         return "".join(parts)
 
 
-def unread_keys(message: Message, template: str) -> list[str]:
-    """A message's other keys, such as a speaker's ``name``, that the template's source never mentions."""
-    skipped = (*_BOOKKEEPING, "name") if message["role"] in TOOL_ROLES else _BOOKKEEPING
-    return [
-        key
-        for key, value in message.items()
-        if key not in skipped and value and isinstance(value, str | list | dict) and not _mentions(template, str(key))
+def unread_names(messages: list[Message], variables: Mapping[str, Any], source: str) -> list[str]:
+    """A note for each other key of a message, and each variable, that the template's source never mentions."""
+    notes = [
+        f"the chat template does not read {name!r} of chat_template_kwargs"
+        for name in variables
+        if name not in ("tools", "documents") and name not in source
     ]
-
-
-def _mentions(template: str, key: str) -> bool:
-    return re.search(rf"""[.'"]{re.escape(key)}\b""", template) is not None
+    for message in messages:
+        skipped = (*_BOOKKEEPING, "name") if message["role"] in TOOL_ROLES else _BOOKKEEPING
+        for key, value in message.items():
+            holds_text = key not in skipped and value and isinstance(value, str | list | dict)
+            if holds_text and not re.search(rf"""[.'"]{re.escape(str(key))}\b""", source):
+                notes.append(f"the chat template leaves out the key {key!r} of a message")
+    return notes

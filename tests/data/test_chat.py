@@ -157,6 +157,13 @@ def test_only_assistant_turns_are_scored_in_one_sequence(turn, turns, hf_tokeniz
             id="the last question gets a suffix",
         ),
         pytest.param(
+            "{% for m in messages %}{{ m.content }}"
+            "{{ '<|im_end|>\n' if loop.last or m.role != 'assistant' }}{% endfor %}",
+            [CHAT[1], CHAT[2], CHAT[4]],
+            [f"yes{EOT}", f"née 🙂{EOT}"],
+            id="answers in a row are joined",
+        ),
+        pytest.param(
             CHATML + "{{ '<think></think>' if add_generation_prompt }}",
             CHAT,
             [f"yes{EOT}", f"née 🙂{EOT}"],
@@ -220,6 +227,13 @@ def test_content_takes_the_type_that_the_template_reads(written, turns):
     assert f'tool\n{{"é": 1}}{EOT}' in found[1][0]
 
 
+@pytest.mark.parametrize("given", [{}, {"content": None}, {"content": ""}])
+@pytest.mark.parametrize("wanted", ["m.content is defined", "m.content is undefined"])
+def test_a_call_without_text_is_empty_as_the_template_wants(given, wanted, turns):
+    template = WITH_CALLS.replace("in m.tool_calls", f"in m.tool_calls if {wanted}")
+    assert texts(turns(template, [CHAT[1], call({"port": "A"}, **given)])) == [CALL_TEXT + EOT]
+
+
 def without(role):
     return CHATML.replace("in messages", f"in messages if m.role != '{role}'")
 
@@ -239,6 +253,7 @@ def without(role):
         (without("system"), [say("system", "yes"), *CHAT[1:3]], ["the role system"], ["yes"]),
         (CHATML.replace("m.content", "m.content[:40]"), [say("user", "a" * 50), CHAT[2]], ["role user"], ["yes"]),
         (CHATML, [say("user", "a", name="Ana"), CHAT[2]], ["the key 'name'"], ["yes"]),
+        (CHATML, [CHAT[1], say("assistant", f"a{EOT}b")], ["before its end"], [f"a{EOT}b"]),
         (CHATML, [say("narrator", "a"), CHAT[2]], ["unknown role 'narrator'"], ["yes"]),
         (
             WITH_CALLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
@@ -277,9 +292,11 @@ def test_a_source_of_which_the_template_leaves_nothing_says_why(turns):
         turns(CHATML, TOOL_CHAT[:2])
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0}, {"weight": 0.0}, {"train": False}])
+@pytest.mark.parametrize("switch", [{"weight": 0}, {"weight": "0"}, {"train": False}])
 def test_a_turn_that_is_switched_off_is_context(switch, turns):
-    found = turns(CHATML, [*CHAT[:2], CHAT[2] | switch, CHAT[3], CHAT[4] | {"weight": 1}])
+    found = turns(
+        CHATML, [*CHAT[:2], CHAT[2] | switch, CHAT[3], CHAT[4] | {"role": "Ａssistant", "weight": float("nan")}]
+    )
     assert found == turns(CHATML, CHAT)[1:]
 
 
@@ -300,6 +317,7 @@ def test_variables_reach_the_template_and_the_cache(turns):
     template = "{{ mood }}" + CHATML
     for mood in ("calm", "glad"):
         assert turns(template, CHAT, chat_template_kwargs={"mood": mood})[0][0].startswith(mood)
+    turns(template, CHAT, ["does not read 'mod'"], chat_template_kwargs={"mod": "calm"})
     own = {"chat_template_kwargs": {"mood": "own"}}
     assert turns(template, CHAT, record=own, chat_template_kwargs={"mood": "calm"})[0][0].startswith("own")
 

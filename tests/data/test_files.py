@@ -25,6 +25,7 @@ FORMS = {
     "indented records": "".join(json.dumps({"text": text}, indent=2) for text in TEXTS).encode(),
     "joined without a line feed": CLEAN.replace("}\n", "}").encode(),
     "nan and huge numbers": CLEAN.replace("{", '{"a": NaN, "b": 123456789012345678901234567890, ').encode(),
+    "record, last comma": CLEAN.replace("}\n", ",}\n").encode(),
     "ctrl-z": (CLEAN + "\x1a").encode(),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }

@@ -94,7 +94,7 @@ def test_a_prompt_may_be_a_format(rows):
     ("more", "labels"),
     [
         ({}, [6, 7, 8]),
-        ({"labels": [-100, -100, 7, 8]}, [-100, 7, 8]),
+        ({"labels": [-100, -100, 7.0, 8.0]}, [-100, 7, 8]),
         ({"completion_mask": [0, 0, 0, 1]}, [-100, -100, 8]),
         ({"attention_mask": [1, 1, 1, 0], "labels": [5, 6, 7, 0]}, [6, 7]),
     ],
@@ -192,6 +192,8 @@ def test_tables_with_titles_long_cells_json_cells_and_no_quoting(tmp_path, rows)
         csv.writer(file).writerows([[*CHAT, "unused"], [*map(json.dumps, CHAT.values()), "x" * (limit + 1)]])
     assert rows(path) == rows([CHAT])
     assert csv.field_size_limit() == limit
+    path.write_text('id, text\n1, "a, b"\n')
+    assert rows(path) == rows([{"text": "a, b"}])
     path.write_text('text\n"Hi," she said\n')
     assert rows({"path": path, "delimiter": "\t", "quoting": False}) == rows([{"text": '"Hi," she said'}])
 
