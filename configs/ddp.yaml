@@ -1,6 +1,7 @@
 # The small GPT of long_ctx.yaml under DDP. It runs on two GPUs, or on two CPU processes.
 config_version: 1
 seed_everything: 0
+auto_precision: true  # bf16-mixed on a GPU that has it, float32 elsewhere
 model:
   model:
     class_path: lit_chunkce.GPT
@@ -28,4 +29,5 @@ trainer:
   callbacks:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
     - class_path: lit_chunkce.BackwardMemoryMonitor
+    - class_path: lit_chunkce.ProgressLogger
     - class_path: lit_chunkce.RunSummary

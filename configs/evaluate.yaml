@@ -2,6 +2,7 @@
 #   lightning test --config evaluate --model.model.name gpt2 --data.sources '{"news": "news.jsonl", "notes": "notes/"}'
 config_version: 1
 seed_everything: 0
+auto_precision: true  # bf16-mixed on a GPU that has it, float32 elsewhere
 model:
   model:
     class_path: lit_chunkce.load_pretrained

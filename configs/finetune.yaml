@@ -1,8 +1,10 @@
 # Fine-tune a pretrained model on your files. It needs the hf extra.
 #   lightning fit --config finetune --data.sources '{"chat": "chat.jsonl", "notes": "notes/"}'
 # Add --model.model.lora_rank 16 for LoRA, and --model.model.name for another model or a folder.
+# For long rows add --data.seq_len 32768 --model.chunk_backbone true.
 config_version: 1
 seed_everything: 0
+auto_precision: true  # bf16-mixed on a GPU that has it, float32 elsewhere
 model:
   model:
     class_path: lit_chunkce.load_pretrained
@@ -27,5 +29,6 @@ trainer:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
     - class_path: lit_chunkce.BackwardMemoryMonitor
       init_args: {every_n_steps: 10}
+    - class_path: lit_chunkce.ProgressLogger
     - class_path: lit_chunkce.RunSummary
     - class_path: lit_chunkce.SavePretrained

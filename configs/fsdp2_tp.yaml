@@ -2,6 +2,7 @@
 #   --trainer.devices 4 --trainer.strategy.data_parallel_size 2
 config_version: 1
 seed_everything: 0
+auto_precision: true  # bf16-mixed on a GPU that has it, float32 elsewhere
 model:
   class_path: lit_chunkce.ParallelGPTModule
   init_args:
@@ -33,4 +34,5 @@ trainer:
   callbacks:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
     - class_path: lit_chunkce.BackwardMemoryMonitor
+    - class_path: lit_chunkce.ProgressLogger
     - class_path: lit_chunkce.RunSummary

@@ -1,6 +1,7 @@
 # A small GPT at 8,192 tokens of context, on the prose and the code that ship with Python. It needs no network.
 config_version: 1
 seed_everything: 0
+auto_precision: true  # bf16-mixed on a GPU that has it, float32 elsewhere
 model:
   model:
     class_path: lit_chunkce.GPT
@@ -27,4 +28,6 @@ trainer:
   callbacks:
     - class_path: lightning.pytorch.callbacks.TQDMProgressBar
     - class_path: lit_chunkce.BackwardMemoryMonitor
+      init_args: {auto_plot: true}
+    - class_path: lit_chunkce.ProgressLogger
     - class_path: lit_chunkce.RunSummary

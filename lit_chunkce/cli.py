@@ -2,18 +2,26 @@
 
 import importlib
 import logging
-import signal
+import os
 import sys
 import warnings
+from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
+from jsonargparse import ArgumentParser, Namespace
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+import lit_chunkce
 from lit_chunkce.callbacks.checkpoint import RecentCheckpoint
 from lit_chunkce.commands import COMMANDS
-from lit_chunkce.commands.config import ConfigCLI, named_configs
+from lit_chunkce.commands.config import ConfigCLI, model_arguments, named_configs
+from lit_chunkce.models.export import read_checkpoint
+from lit_chunkce.models.pretrained import load_pretrained
+from lit_chunkce.module import ChunkedLMModule
+from lit_chunkce.ops.options import LossOptions
 
 _HELP = ("-h", "--help")
 _NOISE = (
@@ -21,12 +29,38 @@ _NOISE = (
     r".*does not have many workers",  # our loaders only copy rows from a memory map
     r".*`isinstance\(treespec, LeafSpec\)` is deprecated",  # Lightning's own use of torch
 )
+_MINUTES_BETWEEN_CHECKPOINTS = 30
+_LOSS_DEFAULTS = asdict(LossOptions())
 
 
 class _Parser(LightningArgumentParser):
+    subcommands: Any = None
+
     def add_subcommands(self, *args: Any, **kwargs: Any) -> Any:
         self.subcommands = super().add_subcommands(*args, **kwargs)  # LightningCLI does not keep it
         return self.subcommands
+
+    def dump(self, namespace: Namespace, *args: Any, **kwargs: Any) -> str:
+        """Spell the loss options out. They are typed keywords, whose defaults jsonargparse cannot see."""
+        namespace = namespace.clone()
+        subcommand = namespace.get("subcommand")
+        settings = namespace[subcommand] if subcommand else namespace
+        model = settings.get("model") if "config_version" in settings else None  # parts of a config come here too
+        if model is not None and model.class_path.startswith("lit_chunkce.") and not kwargs.get("skip_default"):
+            for name, default in _LOSS_DEFAULTS.items():
+                model.init_args[name] = model.init_args.get(name, default)
+        return str(super().dump(namespace, *args, **kwargs))
+
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        """``--model`` and ``--data`` take any class, so jsonargparse lists no options for them. Add the usual ones."""
+        if self.subcommands is not None:
+            return super().format_help(*args, **kwargs)
+        usual = ArgumentParser(usage="the options of the default classes", add_help=False)
+        usual.add_class_arguments(ChunkedLMModule, "model", skip={"model", *_LOSS_DEFAULTS}, fail_untyped=False)
+        usual.add_class_arguments(LossOptions, "model", as_group=False)
+        usual.add_function_arguments(load_pretrained, "model.model")
+        usual.add_class_arguments(lit_chunkce.TextDataModule, "data", fail_untyped=False)
+        return super().format_help(*args, **kwargs) + "\n" + usual.format_help().partition("\n\n")[2]
 
 
 class _CLI(ConfigCLI):
@@ -38,28 +72,35 @@ class _CLI(ConfigCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         super().parse_arguments(parser, args)
-        if self.config.subcommand in COMMANDS:
-            parser.error(f"Type {self.config.subcommand} first, and its options after it.")
-
-    def before_fit(self) -> None:
-        if (saver := self.trainer.checkpoint_callback) is not None:
-            self.trainer.callbacks.append(RecentCheckpoint(getattr(saver, "dirpath", None)))  # type: ignore[attr-defined]
-
-    def _run_subcommand(self, subcommand: str) -> None:
-        try:
-            super()._run_subcommand(subcommand)
-        except SIGTERMException:  # Lightning would exit with 0, as if the run had finished
-            print("Stopped by SIGTERM.", file=sys.stderr)
-            sys.exit(128 + signal.SIGTERM)
+        subcommand, settings = self.config.subcommand, self.settings
+        if subcommand in COMMANDS:
+            parser.error(f"Type {subcommand} first, and its options after it.")
+        has_no_model = settings.model.class_path.endswith(".ChunkedLMModule") and settings.model.init_args.model is None
+        if has_no_model and os.path.exists(settings.ckpt_path or "") and subcommand in self.arguments:
+            # The checkpoint's settings go before the typed ones, which so decide.
+            place = self.arguments.index(subcommand) + 1
+            self.arguments[place:place] = model_arguments(read_checkpoint(settings.ckpt_path))
+            super().parse_arguments(parser, args)
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning lets a checkpoint's settings override those that were typed. Here they only fill in for none."""
-        model = self.config[self.config.subcommand].model
-        if model.class_path.endswith(".ChunkedLMModule") and model.init_args.model is None:
-            super()._parse_ckpt_path()
+        """LightningCLI would let a checkpoint's settings override those that were typed."""
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self.config_init[self.config.subcommand].trainer
+        if settings.enable_progress_bar is False and isinstance(settings.callbacks, list):  # the configs name a bar
+            kwargs["callbacks"] = [callback for callback in settings.callbacks if not isinstance(callback, ProgressBar)]
+        if settings.precision is None and self.precision() != "32-true":
+            kwargs["precision"] = self.precision()
+        return super().instantiate_trainer(**kwargs)
+
+    def before_fit(self) -> None:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, RecentCheckpoint) for callback in callbacks):
+            callbacks.insert(0, RecentCheckpoint(minutes=_MINUTES_BETWEEN_CHECKPOINTS))
 
 
 def main() -> None:
+    """Run the command in ``sys.argv``."""
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(lambda line: "Tip:" not in str(line.msg))

@@ -1,11 +1,13 @@
 """The versions of what users store. Whatever an earlier version wrote must still open: see tests/stored."""
 
+CHECKPOINT_VERSION = 2  # 2 says where to resume, and may leave out a LoRA's base
+DATA_STATE_VERSION = 1  # the data module's progress, inside a checkpoint
 CONFIG_VERSION = 1
-CHECKPOINT_VERSION = 1  # the module's arguments, and the data module's progress
 CACHE_VERSION = 2  # raise it when the files' layout changes, or the tokens that the same input gives
 
 
 def check_version(name: str, found: object, newest: int) -> None:
+    """Refuse a version that this release cannot read. ``name`` says whose it is, for the error."""
     if not isinstance(found, int) or not 1 <= found <= newest:
         raise ValueError(
             f"{name} is {found!r}, and this lit_chunkce reads versions up to {newest}. "

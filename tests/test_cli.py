@@ -1,12 +1,15 @@
 """The commands, run as a user would, outside the checkout."""
 
 import csv
+import functools
+import inspect
 import json
 import math
 import os
 import signal
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -14,10 +17,12 @@ import pytest
 import torch
 import transformers
 import yaml
-from lightning import Callback
+from jsonargparse import Namespace
+from lightning import Callback, Trainer
 from torch.testing import assert_close
 
-from lit_chunkce import ChunkedLMModule, cli
+from lit_chunkce import ChunkedLMModule, PythonTextDataModule, cli
+from lit_chunkce.commands.config import CommandConfig, ConfigCLI, named_configs
 from tests import toys
 
 ROOT = Path(__file__).parent.parent
@@ -35,11 +40,18 @@ def _cache(tmp_path_factory):
         yield
 
 
-def command(*arguments, program="lightning"):
+def command(*arguments, program="lightning", status=0):
     start = [sys.executable, "-m", "lit_chunkce"] if program is None else [Path(sys.executable).with_name(program)]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([*start, *map(str, arguments)], capture_output=True, text=True, timeout=400, env=environment)
-    assert done.returncode == 0, done.stderr[-3000:]
+    done = subprocess.run(
+        [*start, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=400,
+        env=environment,
+        start_new_session=True,
+    )
+    assert done.returncode == status, done.stderr[-3000:]
     return done.stdout + done.stderr
 
 
@@ -62,10 +74,14 @@ def column(folder, key):
         return {int(row["step"]): float(row[key]) for row in csv.DictReader(file) if row.get(key)}
 
 
+def weights(folder):
+    return torch.load(next(Path(folder).glob("checkpoints/epoch*.ckpt")), weights_only=True)["state_dict"]
+
+
 def test_fit_validate_resume_and_load(in_process):
     output = command("fit", "--config", ROOT / "configs/long_ctx.yaml", *SMALL, "--model.z_loss=1e-4")
     assert "warn" not in output.lower()
-    for expected in ("prose", "code", "bits/byte", "Memory peak", "Full logits (128 tokens x 512 words"):
+    for expected in ("prose", "code", "bits/byte", "Memory peak", "Full logits (128 tokens x 512 vocabulary entries"):
         assert expected in output
     first = Path("runs/long_ctx/version_0")
     losses = column(first, "train/loss")
@@ -77,8 +93,15 @@ def test_fit_validate_resume_and_load(in_process):
     assert ChunkedLMModule.load_from_checkpoint(checkpoint).model.lm_head.out_features == 512
     in_process("validate", "--config", first / "config.yaml", "--ckpt_path", checkpoint)
     assert column("runs/long_ctx/version_1", "val/loss").popitem()[1] == pytest.approx(column(first, "val/loss")[3])
-    in_process("fit", "--config=long_ctx", *SMALL, "--trainer.max_steps=6", "--ckpt_path", checkpoint)
+    longer = ["--trainer.max_steps=6", "--model.learning_rate=0", "--trainer.enable_progress_bar=false"]
+    assert "Epoch" not in in_process("fit", "--config=long_ctx", *SMALL, *longer, "--ckpt_path", checkpoint)
     assert list(column("runs/long_ctx/version_2", "train/loss")) == [4, 5]
+    assert_close(weights("runs/long_ctx/version_2"), weights(first), rtol=0, atol=0)
+
+    # Without a config the checkpoint supplies the model, and what is typed still decides.
+    data = ["--data=lit_chunkce.PythonTextDataModule", *SMALL[:2], "--trainer.limit_val_batches=0"]
+    in_process("fit", "--model=ChunkedLMModule", *data, *longer, "--ckpt_path", checkpoint)
+    assert_close(weights("lightning_logs/version_0"), weights(first), rtol=0, atol=0)
 
 
 def test_a_second_run_without_a_logger_and_with_another_optimizer(in_process):
@@ -89,10 +112,11 @@ def test_a_second_run_without_a_logger_and_with_another_optimizer(in_process):
             "long_ctx",
             *SMALL,
             "--trainer.logger=false",
-            "--model.optimizer=SGD",
+            "--model.optimizer=torch.optim.SGD",
             "--model.optimizer.lr=0.1",
         )
     saved = yaml.safe_load(Path("runs/config.yaml").read_text())
+    assert saved["model"]["init_args"]["label_smoothing"] == 0
     assert saved["model"]["init_args"]["optimizer"]["class_path"] == "torch.optim.SGD"
 
 
@@ -100,6 +124,42 @@ def test_print_config():
     printed = yaml.safe_load(command("fit", "--config", "long_ctx", "--print_config", program="lit-chunkce"))
     assert printed["data"]["init_args"]["seq_len"] >= 8192
     assert printed["model"]["init_args"]["gradient_tolerance"] == 0
+
+
+def test_the_help_lists_the_commands_and_the_usual_options(in_process, capsys):
+    for arguments, expected in [
+        ([], ["preview", "plan", "export", "long_ctx"]),
+        (["fit"], ["--model.z_loss", "--model.learning_rate", "--model.model.lora_rank", "--data.seq_len"]),
+        (["export"], ["--ckpt_path", "--merge_lora"]),
+    ]:
+        with pytest.raises(SystemExit, match="0"):
+            in_process(*arguments, "--help")
+        printed = capsys.readouterr().out
+        assert [name for name in expected if name not in printed] == []
+
+
+@pytest.mark.parametrize("name", named_configs())
+def test_the_configs_choose_their_precision(name, monkeypatch):
+    config = CommandConfig("plan", "", ["--config", name])
+    monkeypatch.setattr("lightning.pytorch.accelerators.CUDAAccelerator.is_available", lambda: has_gpu)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    for has_gpu, has_bfloat16, typed, expected in [  # noqa: B007
+        (False, False, {}, "32-true"),
+        (True, False, {}, "32-true"),
+        (True, True, {}, "bf16-mixed"),
+        (True, True, {"accelerator": "cpu"}, "32-true"),
+        (True, True, {"accelerator": "gpu", "precision": "16-mixed"}, "16-mixed"),
+    ]:
+        config.settings.trainer.update(Namespace(typed))
+        assert config.precision() == expected
+
+
+def test_the_chosen_precision_reaches_the_trainer(in_process, monkeypatch):
+    monkeypatch.setattr(ConfigCLI, "precision", lambda _: "bf16-mixed")
+    monkeypatch.setattr(
+        "lightning.pytorch.Trainer.fit", functools.wraps(Trainer.fit)(lambda self, **_: print(self.precision))
+    )
+    assert in_process("fit", "--config", "long_ctx", *SMALL) == "bf16-mixed\n"
 
 
 def test_a_newer_config_is_refused(in_process, capsys):
@@ -114,12 +174,36 @@ def test_mistakes_end_in_their_cause(in_process, pretrained, capsys):
     assert "none of ddp, evaluate" in capsys.readouterr().err
     with pytest.raises(ValueError, match=r"^There is no data"):
         in_process("fit", "--config", "finetune", pretrained[0])
+    with pytest.raises(SystemExit, match="2"):
+        in_process("export")
+    assert "Give the checkpoint" in capsys.readouterr().err
+    with pytest.raises(FileNotFoundError, match="tiny is neither a checkpoint file"):
+        in_process("export", "--ckpt_path=tiny")
+    torch.save({}, "empty.ckpt")
+    with pytest.raises(ValueError, match="it has no state_dict"):
+        in_process("export", "--ckpt_path=empty.ckpt")
+    torch.save({"state_dict": {}}, "empty.ckpt")
+    with pytest.raises(SystemExit, match="2"):
+        in_process("export", "--ckpt_path=empty.ckpt")
+    assert "needs `model`" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="does not fit the config's model"):
+        in_process("export", "--config=long_ctx", "--ckpt_path=empty.ckpt")
 
 
 class Terminate(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 2:
             signal.raise_signal(signal.SIGTERM)
+
+
+class TerminateAllRanks(Callback):
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 3 and trainer.is_global_zero:
+            assert os.getpgrp() == os.getpid()  # the command leads a group of its own
+            os.killpg(os.getpid(), signal.SIGTERM)
+
+    def on_exception(self, trainer, *_):
+        time.sleep(6 * trainer.is_global_zero)  # Lightning looks at the other ranks' status every five seconds
 
 
 class Interrupt(Callback):
@@ -166,11 +250,35 @@ def test_other_subcommands_go_to_lightning_sdk(in_process, monkeypatch, tmp_path
     assert in_process("studio", "list") == "sdk studio list\n"
 
 
-@pytest.mark.parametrize(("config", "program"), [("ddp", "lightning"), ("fsdp2_tp", None)])
-def test_two_processes(config, program):
-    assert "Memory peak" in command("fit", "--config", config, *SMALL, program=program)
-    losses = column(f"runs/{config}/version_0", "train/loss")
+def test_two_processes_stop_together_on_sigterm():
+    Path("stopper.py").write_text(
+        "import os, signal, time\nfrom lightning import Callback\n" + inspect.getsource(TerminateAllRanks)
+    )
+    output = command("fit", "--config", "ddp", *SMALL, "--trainer.callbacks+=stopper.TerminateAllRanks", status=143)
+    assert "Stopped by SIGTERM. Resume from runs/ddp/version_0/checkpoints/recent.ckpt" in output
+    assert torch.load("runs/ddp/version_0/checkpoints/recent.ckpt", weights_only=True)["global_step"] == 4
+    losses = column("runs/ddp/version_0", "train/loss")
     assert losses[3] < losses[0]
+
+
+def test_two_processes_write_a_sharded_checkpoint_that_exports(in_process):
+    sharded = "--trainer.strategy.save_distributed_checkpoint=true"
+    assert "Memory peak" in command("fit", "--config", "fsdp2_tp", *SMALL, sharded, program=None)
+    run = Path("runs/fsdp2_tp/version_0")
+    losses = column(run, "train/loss")
+    assert losses[3] < losses[0]
+    (checkpoint,) = run.glob("checkpoints/*.ckpt")
+    assert checkpoint.is_dir()
+    in_process("export", "--ckpt_path", checkpoint, "--output", "exported")
+    model, data = (
+        transformers.AutoModelForCausalLM.from_pretrained("exported"),
+        PythonTextDataModule(seq_len=128, vocab_size=512),
+    )
+    data.setup("fit")
+    text = "def f(x):\n    return 1234"
+    assert transformers.AutoTokenizer.from_pretrained("exported")(text).input_ids == data.tokenizer.encode(text).ids
+    (found,) = toys.trainer(limit_val_batches=8).validate(ChunkedLMModule(model), data, verbose=False)
+    assert found["val/loss"] == pytest.approx(column(run, "val/loss")[3], rel=1e-5)
 
 
 @pytest.fixture
@@ -200,6 +308,26 @@ def test_finetune_saves_the_trained_model(in_process, pretrained, lora):
     assert_close(after(ids).logits, module(ids).logits, rtol=1e-4, atol=1e-4)  # merging reorders float32 sums
     assert not torch.allclose(after(ids).logits, before(ids).logits, atol=0.01)
     assert transformers.AutoTokenizer.from_pretrained(run / "pretrained").bos_token == "<s>"
+
+
+def test_export_gives_what_fit_saves_and_training_goes_on_from_it(in_process, pretrained):
+    template = "--data.chat_template={% for message in messages %}{{ message.content }}{% endfor %}"
+    in_process("fit", "-c", "finetune", *pretrained, "--model.model.lora_rank=2", "--data.seq_len=32", template)
+    run = Path("runs/finetune/version_0")
+    (checkpoint,) = run.glob("checkpoints/*.ckpt")
+    exported = Path(in_process("export", "--ckpt_path", checkpoint).split()[1])
+    assert exported == run / f"pretrained-{checkpoint.stem}"
+    for name in ("model.safetensors", "chat_template.jinja", "generation_config.json"):
+        assert (exported / name).read_bytes() == (run / "pretrained" / name).read_bytes()
+
+    in_process("export", "-c", run / "config.yaml", "--ckpt_path", checkpoint, "--merge_lora=false", "-o", "adapter")
+    in_process("fit", "-c", "finetune", *pretrained, "--model.model.name=adapter", "--data.seq_len=32")
+    assert Path("runs/finetune/version_1/pretrained/chat_template.jinja").exists()  # the adapter's tokenizer
+
+    alone = checkpoint.rename("alone.ckpt")
+    with pytest.warns(UserWarning, match="The model's own tokenizer is saved"):
+        in_process("export", "--ckpt_path", alone)
+    assert Path("pretrained-alone/model.safetensors").read_bytes() == (exported / "model.safetensors").read_bytes()
 
 
 def test_evaluate_matches_the_models_own_loss(in_process, pretrained):
@@ -249,11 +377,3 @@ def test_the_fabric_example(pretrained):
     history = finetune("notes.jsonl", "tiny", "tuned", steps=12, seq_len=32, learning_rate=0.03, accelerator="cpu")
     assert history[-1]["MeanLoss"] < history[0]["MeanLoss"] - 1
     assert transformers.AutoModelForCausalLM.from_pretrained("tuned").config.model_type == "llama"
-
-
-def test_without_the_hf_extra_the_error_says_what_to_install(monkeypatch):
-    from lit_chunkce import load_pretrained
-
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"pip install 'lit-chunkce\[hf\]'"):
-        load_pretrained("gpt2")

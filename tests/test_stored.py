@@ -12,9 +12,11 @@ import torch
 from lit_chunkce import ChunkedLMModule, TextDataModule, cli
 
 VERSIONS = sorted(Path(__file__).with_name("stored").glob("v*"))
+# A LoRA without its base, saved by a validation inside an accumulation window. Its log starts after the checkpoint.
+RUNS = [*VERSIONS, Path(__file__).with_name("stored") / "checkpoint-v2"]
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+@pytest.fixture(params=RUNS, ids=lambda folder: folder.name)
 def stored(request, tmp_path):
     shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
     return request.param
@@ -26,6 +28,7 @@ def logged_after_step_2(path):
     return {(step, key): float(value) for step, key, value in cells if value and key.startswith(("train/", "val/"))}
 
 
+@pytest.mark.filterwarnings("error:This checkpoint will not resume exactly")
 def test_the_saved_config_resumes_the_checkpoint_as_the_run_went_on(stored, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["lightning", "fit", "--config", "config.yaml", "--ckpt_path", "step2.ckpt"])
     monkeypatch.setattr(os, "environ", os.environ.copy())
@@ -37,9 +40,8 @@ def test_the_saved_config_resumes_the_checkpoint_as_the_run_went_on(stored, monk
 
 def test_the_checkpoint_loads_alone_and_a_newer_one_is_refused(stored):
     checkpoint = torch.load("step2.ckpt", weights_only=True)
-    torch.testing.assert_close(
-        ChunkedLMModule.load_from_checkpoint("step2.ckpt").state_dict(), checkpoint["state_dict"]
-    )
+    loaded = ChunkedLMModule.load_from_checkpoint("step2.ckpt").state_dict()
+    torch.testing.assert_close({key: loaded[key] for key in checkpoint["state_dict"]}, checkpoint["state_dict"])
     torch.save(checkpoint | {"lit_chunkce_format": 1000}, "newer.ckpt")
     with pytest.raises(ValueError, match=r"format is 1000.*upgrade"):
         ChunkedLMModule.load_from_checkpoint("newer.ckpt")

@@ -1,8 +1,16 @@
 """Where a Trainer is in its loop, and among the ranks."""
 
+from typing import TypeVar
+
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 
+from lit_chunkce._compat.fit_loop import ends_optimizer_step, steps_done
 from lit_chunkce.ops.sharding import is_distributed
+
+__all__ = ["ends_optimizer_step", "from_all_ranks", "reached_max_steps", "spans_ranks", "steps_done"]
+
+_Value = TypeVar("_Value")
 
 
 def spans_ranks(trainer: Trainer) -> bool:
@@ -10,11 +18,14 @@ def spans_ranks(trainer: Trainer) -> bool:
     return trainer.world_size > 1 and is_distributed()
 
 
-def ends_optimizer_step(trainer: Trainer) -> bool:
-    loop = trainer.fit_loop.epoch_loop
-    return loop._accumulated_batches_reached() or loop._num_ready_batches_reached()
+def from_all_ranks(trainer: Trainer, value: _Value) -> list[_Value]:
+    """Each rank's ``value``, in rank order. Every rank must call this."""
+    if not spans_ranks(trainer):
+        return [value]
+    values = [value] * trainer.world_size
+    dist.all_gather_object(values, value)
+    return values
 
 
-def steps_done(trainer: Trainer) -> int:
-    """The step that Lightning logs under. Unlike ``global_step``, it is the same all through a batch."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+def reached_max_steps(trainer: Trainer) -> bool:
+    return 0 <= trainer.max_steps <= trainer.global_step

@@ -4,6 +4,7 @@
 ``CommandConfig`` parses the same arguments for the other commands, and builds a part only when it is asked for.
 """
 
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,8 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from jsonargparse import SUPPRESS, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from lit_chunkce.formats import CONFIG_VERSION, check_version
@@ -28,7 +31,7 @@ class ConfigCLI(LightningCLI):
     """LightningCLI for a ``ChunkedLMModule`` and any data module. ``options`` are LightningCLI's."""
 
     def __init__(self, arguments: list[str], **options: Any) -> None:
-        self._arguments = arguments
+        self.arguments = list(arguments)
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())  # so that class_path can name the user's own modules
         super().__init__(
@@ -44,11 +47,28 @@ class ConfigCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of this config.")
+        parser.add_argument(
+            "--auto_precision", type=bool, default=False,
+            help="Unless trainer.precision is set: bf16-mixed on a GPU that has bfloat16, and float32 elsewhere.",
+        )  # fmt: skip
+
+    def precision(self) -> str:
+        """The precision that a run with these settings has on this machine."""
+        trainer = self.settings.trainer
+        if trainer.precision is not None:
+            return str(trainer.precision)
+        if not self.settings.auto_precision or "Precision" in str(trainer.plugins):  # a plugin sets it itself
+            return "32-true"
+        may_use_cuda = trainer.accelerator in ("auto", "gpu", "cuda") or "CUDAAccelerator" in str(trainer.accelerator)
+        has_bfloat16 = (
+            may_use_cuda and CUDAAccelerator.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        return "bf16-mixed" if has_bfloat16 else "32-true"
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # DDP starts the command again from sys.argv, so that stays as it was typed.
         try:
-            arguments = _with_config_paths(self._arguments)
+            arguments = _with_config_paths(self.arguments)
         except FileNotFoundError as error:
             parser.error(str(error))
         self.config = parser.parse_args(arguments)
@@ -112,7 +132,8 @@ class CommandConfig(ConfigCLI):
         if self.settings.get(key) is None:
             self.parser.error(f"This command needs `{key}`. Give it a --config that has one.")
         with _plain_errors():
-            return self.parser.instantiate(Namespace({key: self.settings[key]}), instantiate_groups=False)[key]
+            part = Namespace({key: self.settings[key]})  # type: ignore[no-untyped-call]
+            return self.parser.instantiate(part, instantiate_groups=False)[key]
 
 
 def named_configs() -> dict[str, Path]:
@@ -120,6 +141,15 @@ def named_configs() -> dict[str, Path]:
     package = Path(__file__).parent.parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def model_arguments(checkpoint: dict[str, Any]) -> list[str]:
+    """The arguments that make the module of a checkpoint from the command line. Others have none."""
+    saved = dict(checkpoint.get("hyper_parameters", {}))
+    saved.pop("_instantiator", None)
+    if "_class_path" not in saved:
+        return []
+    return ["--model", json.dumps({"class_path": saved.pop("_class_path"), "init_args": saved})]
 
 
 def _with_config_paths(arguments: list[str]) -> list[str]:

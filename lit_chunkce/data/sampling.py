@@ -1,6 +1,14 @@
-"""The order of rows: mixing, sharding across ranks, and resuming."""
+"""The order of rows: mixing, sharding across ranks, and resuming.
+
+The order depends only on the seed and the epoch. So the whole state of a loader is two numbers, the epoch and the
+batches read, and it is the same on every rank and for any number of workers.
+"""
 
 import math
+import multiprocessing
+import os
+import signal
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_chunkce.data.batches import FILLER, Row, RowDataset
 from lit_chunkce.data.layout import Indices
-from lit_chunkce.formats import CHECKPOINT_VERSION, check_version
+from lit_chunkce.formats import DATA_STATE_VERSION, check_version
 
 
 class ShardSampler(DistributedSampler[int]):
@@ -58,28 +66,41 @@ class Progress:
         self.epoch: int | None = None
         self.batches = 0
         self.plan: list[int] = []  # what the order of rows depends on
+        self.fingerprint: str | None = None  # of the rows themselves; release 0.1.0 kept none
         self._resuming = False
 
-    def start_pass(self, first_epoch: int, batches_per_epoch: float, plan: list[int]) -> None:
-        if self._resuming and plan != self.plan:
+    def start_pass(self, first_epoch: int, batches_per_epoch: float, plan: list[int], rows: RowDataset) -> None:
+        if self._resuming and (plan != self.plan or self.fingerprint not in (None, rows.fingerprint)):
             warnings.warn(
                 "The data, seed, weights, batch size or number of ranks differ from the checkpoint's, so the rest of "
                 "this epoch may repeat or miss rows.",
+                stacklevel=2,
+            )
+        elif self._resuming and self.fingerprint is None and rows.rescored_chats:
+            warnings.warn(
+                "Chats are now scored differently than by the release that wrote this checkpoint, so the batches may "
+                "differ from those of the unbroken run.",
                 stacklevel=2,
             )
         if self.epoch is None:
             self.epoch = first_epoch
         elif not self._resuming or self.batches >= batches_per_epoch:
             self.epoch, self.batches = self.epoch + 1, 0
-        self.plan, self._resuming = plan, False
+        self.plan, self.fingerprint, self._resuming = plan, rows.fingerprint, False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": CHECKPOINT_VERSION, "epoch": self.epoch, "batches": self.batches, "plan": list(self.plan)}
+        return {
+            "version": DATA_STATE_VERSION,
+            "epoch": self.epoch,
+            "batches": self.batches,
+            "plan": list(self.plan),
+            "fingerprint": self.fingerprint,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_version("The version of the saved data state", state.get("version", 1), CHECKPOINT_VERSION)
+        check_version("The version of the saved data state", state.get("version", 1), DATA_STATE_VERSION)
         self.epoch, self.batches, self.plan = state["epoch"], state["batches"], list(state["plan"])
-        self._resuming = self.epoch is not None
+        self.fingerprint, self._resuming = state.get("fingerprint"), self.epoch is not None
 
 
 class MixingSampler(ShardSampler):
@@ -98,6 +119,7 @@ class MixingSampler(ShardSampler):
         batch_limit: Callable[[], float],
     ) -> None:
         super().__init__(rows, num_replicas, rank)
+        self.rows = rows
         self.seed = seed
         self.progress = progress
         self._batch_size = batch_size
@@ -111,7 +133,7 @@ class MixingSampler(ShardSampler):
     def start_pass(self) -> None:
         batches_per_epoch = min(math.ceil(len(self) / self._batch_size), self._batch_limit())
         plan = [self.seed, self.num_replicas, self._batch_size, *self._sizes, *self._quotas]
-        self.progress.start_pass(self.epoch, batches_per_epoch, plan)
+        self.progress.start_pass(self.epoch, batches_per_epoch, plan, self.rows)
 
     def __iter__(self) -> Iterator[int]:
         epoch = self.progress.epoch or 0
@@ -151,3 +173,19 @@ class ResumableLoader(StatefulDataLoader):  # type: ignore[misc]
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict and isinstance(self.sampler, MixingSampler):
             self.sampler.progress.load_state_dict(state_dict)
+
+
+def outlive_stop_signals(worker_id: int) -> None:
+    """A ``worker_init_fn``. Ctrl+C and schedulers signal every process of a run, which still has a step to finish."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "sigwaitinfo"):  # macOS and Windows cannot tell who sent a signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_exit_when_parent_asks, daemon=True).start()
+
+
+def _exit_when_parent_asks() -> None:
+    """The loader ends a stuck worker with SIGTERM too, and that one must still work."""
+    parent = multiprocessing.parent_process()
+    while parent is not None and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+        pass
+    os._exit(0)

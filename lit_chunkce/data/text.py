@@ -20,7 +20,14 @@ from lit_chunkce.data.cache import TokenCache, cache_root
 from lit_chunkce.data.encoding import Encoder
 from lit_chunkce.data.layout import Indices, Layout, held_out, scoring_layout, training_layout
 from lit_chunkce.data.report import describe
-from lit_chunkce.data.sampling import InterleavingSampler, MixingSampler, Progress, ResumableLoader, ShardSampler
+from lit_chunkce.data.sampling import (
+    InterleavingSampler,
+    MixingSampler,
+    Progress,
+    ResumableLoader,
+    ShardSampler,
+    outlive_stop_signals,
+)
 from lit_chunkce.data.sources import Source, SourceLike
 from lit_chunkce.data.template import PLAIN_TEMPLATE, ChatTemplate, check_variables, load_template
 from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
@@ -334,6 +341,7 @@ class TextDataModule(LightningDataModule):
             "batch_size": self.batch_size,
             "collate_fn": collate,
             "num_workers": self.num_workers,
+            "worker_init_fn": outlive_stop_signals,
             "pin_memory": self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
             "generator": torch.Generator(),  # or each pass would draw from the generator that dropout uses
         }

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_chunkce.ops.sharding import is_dtensor
@@ -15,17 +16,26 @@ def clips_by_norm_itself(trainer: Trainer, algorithm: Any) -> bool:
 
 
 @torch.no_grad()
+def gradient_norm(optimizer: Optimizer) -> Tensor | None:
+    """The norm of all gradients, which may lie on different device meshes, or on none. None if there are none."""
+    by_layout: dict[Any, list[Tensor]] = {}
+    for gradient in _gradients(optimizer):
+        layout = (gradient.device_mesh, gradient.placements) if is_dtensor(gradient) else None
+        by_layout.setdefault(layout, []).append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    norms: list[Any] = [torch.nn.utils.get_total_norm(gradients) for gradients in by_layout.values()]
+    whole = [(norm.full_tensor() if is_dtensor(norm) else norm).float() for norm in norms]
+    return torch.linalg.vector_norm(torch.stack(whole)) if whole else None
+
+
+@torch.no_grad()
 def clip_across_meshes(optimizer: Optimizer, max_norm: float) -> None:
-    """``clip_grad_norm_`` for a model whose gradients lie on different device meshes, or on none."""
-    by_mesh: dict[Any, list[Any]] = {}
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                layout = (gradient.device_mesh, gradient.placements) if is_dtensor(gradient) else None
-                by_mesh.setdefault(layout, []).append(gradient)
-    norms: list[Any] = [torch.nn.utils.get_total_norm(gradients) for gradients in by_mesh.values()]
-    if norms:
-        total = torch.stack([(norm.full_tensor() if is_dtensor(norm) else norm).float() for norm in norms]).norm()
-        factor = (max_norm / (total + 1e-6)).clamp(max=1)
-        for gradient in (gradient for gradients in by_mesh.values() for gradient in gradients):
+    """``clip_grad_norm_`` for such gradients."""
+    if (norm := gradient_norm(optimizer)) is not None:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        for gradient in _gradients(optimizer):
             (gradient.to_local() if is_dtensor(gradient) else gradient).mul_(factor)
+
+
+def _gradients(optimizer: Optimizer) -> list[Any]:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]

@@ -1,27 +1,31 @@
 """Keep a module's arguments in its checkpoints, in a form that ``weights_only=True`` loads."""
 
-import copy
 import os
 from types import FrameType
 from typing import Any
 
-from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor
 
+from lit_chunkce._compat.hyperparameters import built_by_command_line, set_hyperparameters
 
-def save_plain_arguments(module: Any, frame: FrameType | None) -> None:
+
+def save_plain_arguments(module: LightningModule, frame: FrameType | None) -> None:
     """Save the arguments of the outermost ``__init__``. Objects are left out: give them again when you load."""
-    if _given_hyperparameters.get() is not None:  # the command line supplies its config, which is plain already
-        module.save_hyperparameters(logger=False)
-        return
     calls = [] if frame is None else collect_init_args(frame, [], classes=(type(module),))
     arguments = {
         name: os.fspath(value) if isinstance(value, os.PathLike) else value
         for name, value in (calls[-1] if calls else {}).items()
     }
-    module._set_hparams({name: value for name, value in arguments.items() if _is_plain(value)})
-    module._hparams_initial, module._log_hyperparams = copy.deepcopy(module._hparams), False
+    try:
+        if built_by_command_line():  # its config is plain already
+            module.save_hyperparameters(logger=False)
+        else:
+            set_hyperparameters(module, {name: value for name, value in arguments.items() if _is_plain(value)})
+    except RuntimeError as error:  # training works without them
+        rank_zero_warn(str(error))
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,28 +1,28 @@
 """The callback behind the mixin. As a callback, it works even if a subclass overrides hooks without ``super()``."""
 
-import functools
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_chunkce.heads.find import unwrap
 from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.training.global_mean import GlobalMean
+from lit_chunkce.training.patches import PatchingCallback, wrap
 from lit_chunkce.training.record import step_record
 
 
-class StepTracker(Callback):
+class StepTracker(PatchingCallback):
     """Collects each step's ``chunked_loss`` calls in the module's ``StepRecord``, and applies the global mean."""
 
     def __init__(self) -> None:
         self.global_mean: GlobalMean | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        plugin = trainer.precision_plugin
-        plugin.convert_input = functools.partial(_convert_input, plugin)  # type: ignore[method-assign]
+        super().setup(trainer, pl_module, stage)
+        wrap(trainer, trainer.precision_plugin, "convert_input", _convert_input)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.global_mean = None
@@ -52,18 +52,23 @@ class StepTracker(Callback):
         if self.global_mean is not None:
             self.global_mean.rescale(optimizer, trainer)
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        set_sampling_step()
-        record = step_record(pl_module)
-        record.is_open, record.calls = False, []
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _close_record(pl_module)
+        super().teardown(trainer, pl_module, stage)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "")
+        _close_record(pl_module)
 
 
-def _convert_input(plugin: Any, batch: Any) -> Any:
+def _close_record(module: LightningModule) -> None:
+    set_sampling_step()
+    record = step_record(module)
+    record.is_open, record.calls = False, []
+
+
+def _convert_input(convert: Callable[[Any], Any], batch: Any) -> Any:
     """True half precision casts every float in a batch, and would round the token weights."""
-    converted = type(plugin).convert_input(plugin, batch)
+    converted = convert(batch)
     if isinstance(converted, MutableMapping) and "token_weights" in converted:
         converted["token_weights"] = batch["token_weights"]
     return converted
