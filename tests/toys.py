@@ -7,7 +7,8 @@ from torch import nn
 
 from lit_chunkce import ChunkedLMModule
 
-WORDS, WIDTH = 37, 8
+VOCAB, WIDTH = 37, 8
+WORDS = VOCAB
 
 
 class Plain(nn.Module):

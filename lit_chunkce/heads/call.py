@@ -16,7 +16,7 @@ from torch import Tensor
 from lit_chunkce._compat.capture import checkpoint_in_progress, inside_autograd_function
 from lit_chunkce.heads.capture.expression import Expression, grid, sources, without_casts
 from lit_chunkce.heads.capture.view import View
-from lit_chunkce.heads.conventions import Handover
+from lit_chunkce.heads.conventions import Handover, Repeat
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.labels import Alignment, RowAlignment, carried, shift_left
 from lit_chunkce.heads.losses import Loss, main_loss, returned_logits
@@ -69,9 +69,14 @@ class ModelCall:
         self._reads: dict[tuple[Any, ...], Tensor] = {}
 
     def cross_entropy(
-        self, view: View, target: Tensor, weight: Tensor | None = None, ignore_index: int = -100, reduction: str = "mean",
+        self,
+        view: View,
+        target: Tensor,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
         label_smoothing: float = 0.0,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
         """Stands in for ``F.cross_entropy``."""
         options = self.options
         if (weight is not None and options.class_weights is not None) or (label_smoothing and options.label_smoothing):
@@ -189,6 +194,8 @@ class ModelCall:
         if extras.token_weights is None and not extras.per_token and extras.indices is None:
             return Targets(labels)
         if alignment is None:
+            if not self.losses and self.handover.learn(labels, None, uses_own_labels=False):
+                raise Repeat
             raise unsupported(self.name, "it rearranges its labels, so token_weights and the like cannot follow them.")
 
         def moved(values: Tensor | None) -> Any:

@@ -78,7 +78,7 @@ def head_candidates(model: nn.Module, head: HeadLike | None) -> list[Paths]:
 
 def is_surely_head(paths: Paths) -> bool:
     """By its name. If such a layer is refused, no other guess can do better."""
-    return any(name in (*_USUAL_NAMES, "lm_heads") for name in paths[0].split(".")[-2:])
+    return paths[0].rstrip("0123456789.").rpartition(".")[2] in (*_USUAL_NAMES, "lm_heads")
 
 
 def output_width(head: nn.Module | Tensor) -> int | None:
@@ -146,7 +146,8 @@ def _guesses(model: Any, modules: list[tuple[str, nn.Module]]) -> list[Paths]:
     else:
         layers = _likeliest_layers(type(model).__name__, modules, {part.num_embeddings for part in embeddings.values()})
     # A model may skip its head's forward and use the weight alone, or have no head but its embedding.
-    own = tuple(f"{path}.weight" for path, module in modules if path in layers and isinstance(module, nn.Linear))
+    sure = layers if layers and (declared is not None or is_surely_head(layers)) else ()
+    own = tuple(f"{path}.weight" for path, module in modules if path in sure and isinstance(module, nn.Linear))
     guesses = [paths for paths in (layers, (*weights, *own)) if paths]
     if not guesses:
         raise unsupported(type(model).__name__, "it has no linear layer that could be the head. Name it with head=.")

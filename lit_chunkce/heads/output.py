@@ -90,6 +90,9 @@ class ChunkedLoss(Tensor):
     def loss(self, value: Tensor) -> None:
         self.copy_(value)
 
+    def __format__(self, format_spec: str) -> str:
+        return format(self.loss, format_spec)
+
     def keys(self) -> tuple[str, ...]:
         return ("loss", "stats", "total_weight")
 

@@ -117,7 +117,7 @@ def _try(name: str, head: nn.Module, hidden: Tensor, vocab: int) -> Verdict:
     one, other = (
         logits.where(logits.abs() < 1e30, 0) for logits in (forward(x)[token].float() for x in (first, second))
     )
-    if (one - other).norm() > 1e-3 * one.norm():
+    if has_values(one) and (one - other).norm() > 1e-3 * one.norm():
         raise unsupported(
             name, "its head mixes tokens, so chunks would change the result. Name a later layer with head=."
         )

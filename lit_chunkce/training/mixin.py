@@ -298,11 +298,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
             return super().hidden_states(batch)  # type: ignore[no-any-return, unused-ignore]
         raise NotImplementedError(f"{type(self).__name__} needs a hidden_states method, or a model.")
 
-    @property
-    def trainer(self) -> Trainer:
-        return LightningModule.trainer.fget(self)  # type: ignore[attr-defined, no-any-return]
-
-    @trainer.setter
+    @LightningModule.trainer.setter  # type: ignore[attr-defined, untyped-decorator]
     def trainer(self, trainer: Trainer | None) -> None:
         """The Trainer sets this before any hook, so the callbacks go in whichever hooks a subclass overrides."""
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
