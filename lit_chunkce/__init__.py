@@ -14,7 +14,13 @@ from lit_chunkce.fabric import ChunkedLMHook
 from lit_chunkce.heads.api import chunk_head, head_info, logit_chunks, unchunk_head
 from lit_chunkce.heads.errors import UnsupportedModelError
 from lit_chunkce.heads.forward import HeadInfo
-from lit_chunkce.heads.objectives import model_distillation, model_logprobs
+from lit_chunkce.heads.objectives import (
+    model_distillation,
+    model_logprobs,
+    model_soft_cross_entropy,
+    model_token_loss,
+    model_top_logprobs,
+)
 from lit_chunkce.heads.output import ChunkedLoss, ChunkedOutput, ChunkedTuple
 from lit_chunkce.metrics.accuracy import SequenceAccuracy, TokenAccuracy
 from lit_chunkce.metrics.base import TokenMetric
@@ -37,6 +43,7 @@ from lit_chunkce.module import ChunkedLMModule
 from lit_chunkce.ops.functional import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
 from lit_chunkce.ops.on_policy import kl_estimate, masked_whiten
 from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss, top_logprobs
 from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.global_mean import global_mean_scales
@@ -96,10 +103,16 @@ __all__ = [
     "masked_whiten",
     "model_distillation",
     "model_logprobs",
+    "model_soft_cross_entropy",
+    "model_token_loss",
+    "model_top_logprobs",
     "plot_memory",
     "separate_documents",
     "set_sampling_step",
+    "soft_cross_entropy",
     "token_logprobs",
+    "token_loss",
+    "top_logprobs",
     "unchunk_backbone",
     "unchunk_head",
 ]  # fmt: skip

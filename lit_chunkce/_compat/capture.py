@@ -32,12 +32,6 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else int(private(tensor, "_version", "Chunking a model's head"))
 
 
-def view_base(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or else itself."""
-    base: Tensor | None = private(tensor, "_base", "A head without a module")
-    return tensor if base is None else base
-
-
 def inside_autograd_function() -> bool:
     """Whether the forward of a ``torch.autograd.Function`` is running, as it is in a reentrant checkpoint."""
     forward_mode = private(torch, "_C._is_fwd_grad_enabled", "Chunking a model's head")

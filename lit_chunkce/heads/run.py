@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import (
+    FORWARD_HOOKS,
     forward_hooks,
     has_values,
     is_checkpoint_wrapper,
@@ -90,8 +91,8 @@ def run_head(
 
     with (
         call.autocast(),
-        overriding(head, hooks=_only_looking(name, head)),
-        overriding(core, forward=forward, hooks=None if head is core else _only_looking(name, core)),
+        overriding(head, **{FORWARD_HOOKS: _only_looking(name, head)}),
+        overriding(core, forward=forward, **{FORWARD_HOOKS: None if head is core else _only_looking(name, core)}),
     ):
         output = plain_type(head).__call__(head, call.hidden)
     call.state.accept()

@@ -140,10 +140,10 @@ def _is_bare(head: nn.Module | Tensor) -> bool:
 def _score_through_head(
     module: nn.Module, info: HeadInfo, hidden: Tensor, labels: Tensor, needs_shift: bool, asked: ModelRequest
 ) -> Any:
-    ignored, head = asked.request.options.ignore_index, part_at(module, info.name)
+    ignored = asked.request.options.ignore_index
     call = ModelCall(type(module).__name__, asked, Handover(labels, needs_shift, "none", Conventions(ignored), ignored))
     with lazy_heads(module, (info.name,), call):
-        logits = logits_of(head, hidden)
+        logits = logits_of(part_at(module, info.name), hidden)
     output = call.finish(logits)
     info.last_pass = call.kind
     return output

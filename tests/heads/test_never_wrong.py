@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -430,8 +431,6 @@ def test_a_step_waits_for_the_device_once(make, weighted, monkeypatch):
         method = getattr(torch.Tensor, name)
 
         def counted(*args, method=method, name=name):
-            import sys
-
             caller = sys._getframe(1).f_code.co_filename
             waits.extend(
                 [(name, caller)]

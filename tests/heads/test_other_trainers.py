@@ -35,7 +35,10 @@ def make_trainer(model, compute_metrics=None, **options):
 
 def accuracy(prediction):
     *_, stats, _ = prediction.predictions
-    return {"accuracy": (stats.predictions == stats.labels)[stats.mask].mean(), "nll": stats.nll.sum() / stats.mask.sum()}
+    return {
+        "accuracy": (stats.predictions == stats.labels)[stats.mask].mean(),
+        "nll": stats.nll.sum() / stats.mask.sum(),
+    }
 
 
 def test_it_trains_evaluates_and_predicts():

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from lit_chunkce._compat.capture import has_hooks, held_tensors
 from lit_chunkce.heads.capture.expression import HeadCall, Source, autocast_dtype
 from lit_chunkce.heads.capture.logits import LazyLogits, Reader
-from lit_chunkce.heads.capture.products import WithWeights, lazy
+from lit_chunkce.heads.capture.products import HeadWeight, lazy
 from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type
 from lit_chunkce.heads.errors import HeadNotUsed, unsupported
-from lit_chunkce.heads.find import output_width, part_at, unwrap
+from lit_chunkce.heads.find import head_at, output_width, part_at, unwrap
 
 _HEAD_INPUT: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("head_input", default=None)
 
@@ -58,12 +58,12 @@ def head_settings(module: nn.Module) -> str:
 class DeferredHead:
     """Takes the place of a head module's call."""
 
-    def __init__(self, module: nn.Module, name: str, on_use: Callable[[Source], LazyLogits]) -> None:
+    def __init__(self, module: nn.Module, name: str, on_use: Callable[[Source], Any]) -> None:
         self.module, self.name, self.on_use = module, name, on_use
         self.state: HeadState | None = None
 
     @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> LazyLogits:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden, *extra = *args, *kwargs.values()
         if extra or not isinstance(hidden, Tensor) or isinstance(hidden, LazyLogits):
             raise unsupported(
@@ -93,26 +93,42 @@ def lazy_heads(model: nn.Module, paths: tuple[str, ...], reader: Reader) -> Iter
     used: list[str] = []
     heads = {id(part): (path, part) for path in reversed(paths) for part in [part_at(model, path)]}
 
-    def on_use(path: str, source: Source) -> LazyLogits:
+    running = True
+
+    def on_use(path: str, source: Source) -> LazyLogits | None:
+        if not running:  # the model has kept a matrix that it made from its weight
+            return None
         used.append(path)
         change = _HEAD_INPUT.get()
         return lazy(source if change is None else replace(source, hidden=change(source.hidden)), reader)
 
     with contextlib.ExitStack() as stack:
         for path, part in heads.values():
-            if isinstance(part, nn.Module):
-                if is_call_overridden(part):
-                    raise unsupported(
-                        reader.name, "a model around it is chunked too. Call chunk_head on one of the two."
-                    )
-                stack.enter_context(
-                    overriding(part, call=DeferredHead(part, reader.name, functools.partial(on_use, path)))
-                )
-        if weights := {path: part for path, part in heads.values() if isinstance(part, Tensor)}:
-            stack.enter_context(WithWeights(weights, on_use))
-        yield used
+            use = functools.partial(on_use, path)
+            if isinstance(part, Tensor):
+                for owner, name in _holders(model, path, part):
+                    stack.enter_context(overriding(owner, **{name: HeadWeight(part, len(part), use)}))
+            elif is_call_overridden(part):
+                raise unsupported(reader.name, "a model around it is chunked too. Call chunk_head on one of the two.")
+            else:
+                stack.enter_context(overriding(part, call=DeferredHead(part, reader.name, use)))
+        try:
+            yield used
+        finally:
+            running = False
     if not used:
         raise HeadNotUsed(
             f"Cannot chunk the head of {reader.name}: its forward never calls {' or '.join(map(repr, paths))}, and "
             "makes no logits from it. If another layer or weight is the head, name it with head=."
         )
+
+
+def _holders(model: nn.Module, path: str, weight: Tensor) -> set[tuple[nn.Module, str]]:
+    """Each module that has this weight, and its name there."""
+    tied = [
+        (part, name)
+        for part in model.modules()
+        for name, found in part.named_parameters(recurse=False)
+        if found is weight
+    ]
+    return {(unwrap(head_at(model, path)), path.rpartition(".")[2]), *tied}

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from lit_chunkce._compat.capture import has_values, inside_autograd_function, view_base
+from lit_chunkce._compat.capture import has_values, inside_autograd_function, tensor_without_data
 from lit_chunkce.heads.capture.expression import Product, Source, autocast_dtype
 from lit_chunkce.heads.capture.logits import LazyLogits, Reader
 from lit_chunkce.heads.capture.view import View
@@ -50,53 +49,54 @@ class InsideHead(TorchFunctionMode):
         return lazy(found, self.reader)
 
 
-class WithWeights(TorchFunctionMode):
-    """For a model whose head is only a weight: a matmul with that, or with a matrix made from it, is lazy."""
+class HeadWeight(Tensor):
+    """What a model gets when it reads a weight that is its head, or makes another matrix from that.
 
-    def __init__(self, weights: dict[str, Tensor], on_use: Callable[[str, Source], Tensor]) -> None:
-        super().__init__()
-        self.on_use = on_use
-        self.origins = WeakIdKeyDictionary({weight: (path, len(weight)) for path, weight in weights.items()})
-        self.shapes = [shape for w in weights.values() for shape in (tuple(w.shape), tuple(w.shape[::-1]))]
+    It acts as the real matrix, except in a matmul that gives one value per vocabulary entry. That goes to ``on_use``,
+    which may return lazy logits. Having no data of its own, it is opaque to ``torch.compile``.
+    """
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # torch.compile can trace this test, so only operations on a matrix of the weight's shape break its graph.
-        kwargs = kwargs or {}
-        if func is not F.embedding:
-            for value in _operands(args, kwargs):
-                if value.ndim == 2 and tuple(value.shape) in self.shapes:
-                    return self._follow(func, args, kwargs)
-        return func(*args, **kwargs)
+    matrix: Tensor
+    vocab: int
+    on_use: Callable[[Product], Tensor | None]
 
+    def __new__(cls, matrix: Tensor, vocab: int, on_use: Callable[[Product], Tensor | None]) -> "HeadWeight":
+        weight = tensor_without_data(cls, matrix.shape, matrix.dtype)
+        weight.matrix, weight.vocab, weight.on_use = matrix, vocab, on_use
+        return weight
+
+    def __init__(self, matrix: Tensor, vocab: int, on_use: Callable[[Product], Tensor | None]) -> None:
+        self.in_function = inside_autograd_function()
+
+    @classmethod
     @torch.compiler.disable
-    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        seen: list[HeadWeight] = []
+
+        def real(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(real, value))
+            if isinstance(value, HeadWeight):
+                seen.append(value)
+                return value.matrix
+            return value
+
+        args, kwargs = real(tuple(args)), {name: real(value) for name, value in (kwargs or {}).items()}
+        if inside_autograd_function() and not seen[0].in_function:  # autograd does not know that the two are one
+            cls.__torch_dispatch__("an autograd.Function", types)
         found = _as_product(func, args, kwargs)
-        origin = None if found is None else self._origin(found.weight)
-        if found is not None and origin is not None and origin[1] == found.vocab:
-            return self.on_use(origin[0], found)
+        for weight in seen if found is not None else ():
+            used = found.vocab == weight.vocab and weight.matrix is not found.hidden
+            if used and (logits := weight.on_use(found)) is not None:
+                return logits
         result = func(*args, **kwargs)
-        origins = [origin for value in _operands(args, kwargs) if (origin := self._origin(value))]
-        if (
-            origins
-            and found is None
-            and isinstance(result, Tensor)
-            and result.ndim == 2
-            and origins[0][1] in result.shape
-        ):
-            self.origins[result] = origins[0]
-            self.shapes += [] if tuple(result.shape) in self.shapes else [tuple(result.shape)]
-        return result
+        is_matrix = isinstance(result, Tensor) and result.ndim == 2 and seen[0].vocab in result.shape
+        follows = is_matrix and found is None and func is not F.embedding and not isinstance(result, LazyLogits)
+        return cls(result, seen[0].vocab, seen[0].on_use) if follows else result
 
-    def _origin(self, tensor: Tensor) -> tuple[str, int] | None:
-        found: tuple[str, int] | None = self.origins.get(tensor) or self.origins.get(view_base(tensor))
-        return found
-
-
-def _operands(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    values = [
-        item for value in (*args, *kwargs.values()) for item in (value if type(value) in (list, tuple) else [value])
-    ]
-    return [value for value in values if isinstance(value, Tensor) and not isinstance(value, LazyLogits)]
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        raise unsupported("this model", f"it hands its head's weight to {func}. Make the head an nn.Linear of its own.")
 
 
 def _as_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Product | None:

@@ -16,41 +16,40 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_chunkce._compat.capture import FORWARD_HOOKS
-
 _OVERRIDES: ContextVar[Mapping[tuple[int, str], Any]] = ContextVar("overrides", default=MappingProxyType({}))
 _lock = threading.RLock()
 _evaluation_lock = threading.RLock()
 _users: Counter[int] = Counter()  # of each routed module, over all threads
-_subclasses: dict[type, type] = {}
+_subclasses: dict[tuple[type, frozenset[str]], type] = {}
 
 
 class _Attribute:
     """A data descriptor, so that it also wins over a forward that was set on the instance."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
 
     @torch.compiler.disable
     def __get__(self, module: Any, owner: Any) -> Any:
         if module is None:
-            return getattr(getattr(owner, "_plain_type", None), self.name)
+            return getattr(owner._plain_type, self.name)
         overrides, key = _OVERRIDES.get(), (id(module), self.name)
         if key in overrides:
             return overrides[key]
         if self.name in module.__dict__:
             return module.__dict__[self.name]
-        return getattr(plain_type(module), self.name).__get__(module)
+        return getattr(plain_type(module), self.name).__get__(module)  # failing that, nn.Module looks for a parameter
 
     def __set__(self, module: Any, value: Any) -> None:
         module.__dict__[self.name] = value
 
+    def __delete__(self, module: Any) -> None:
+        del module.__dict__[self.name]
+
 
 class _Routed:
     _plain_type: type
-
-    forward = _Attribute()
-    _forward_hooks = _Attribute()
+    _routed_names: frozenset[str]
 
     def __init_subclass__(cls) -> None:
         """The module's own class must not take this subclass for a new kind of model."""
@@ -74,15 +73,15 @@ def is_call_overridden(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def overriding(module: nn.Module, *, call: Any = None, forward: Any = None, hooks: Any = None) -> Iterator[None]:
-    """In this thread and block, replace the module's whole call, its forward or its forward hooks."""
-    key, given = id(module), {"__call__": call, "forward": forward, FORWARD_HOOKS: hooks}
+def overriding(module: nn.Module, /, *, call: Any = None, **attributes: Any) -> Iterator[None]:
+    """In this thread and block, replace the module's whole call, or attributes such as ``forward``. None keeps one."""
+    key, given = id(module), {"__call__": call, **attributes}
     before = _OVERRIDES.get()
     with _lock:
         _users[key] += 1
     try:
         with _lock:
-            object.__setattr__(module, "__class__", _routed_type(plain_type(module)))
+            object.__setattr__(module, "__class__", _routed_type(module, frozenset(attributes)))
         _OVERRIDES.set({**before, **{(key, name): value for name, value in given.items() if value is not None}})
         yield
     finally:
@@ -111,9 +110,12 @@ def without_dropout(module: nn.Module) -> Iterator[None]:
                 part.training = True
 
 
-def _routed_type(kind: Any) -> Any:
-    # One subclass for each class, or torch.compile would take every call for a new model.
-    if kind not in _subclasses:
-        names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_plain_type": kind}
-        _subclasses[kind] = type(kind)(kind.__name__, (_Routed, kind), names)
-    return _subclasses[kind]
+def _routed_type(module: nn.Module, names: frozenset[str]) -> Any:
+    kind = plain_type(module)
+    names |= vars(type(module)).get("_routed_names", frozenset())  # those that other blocks are using
+    # Subclasses are kept, or torch.compile would take every call for a new model.
+    if (kind, names) not in _subclasses:
+        members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_plain_type": kind}
+        members |= {"_routed_names": names, **{name: _Attribute(name) for name in names}}
+        _subclasses[kind, names] = type(kind)(kind.__name__, (_Routed, kind), members)
+    return _subclasses[kind, names]
