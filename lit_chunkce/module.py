@@ -3,7 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from pathlib import Path
+from typing import IO, Any, Self, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
+from lit_chunkce._compat.hyperparameters import class_only_method
 from lit_chunkce._validation import check_number
 from lit_chunkce.backbone import api as backbone
 from lit_chunkce.callbacks.coarse_weights import CoarseWeightsWarning
@@ -24,11 +26,13 @@ from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_name
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.training.callbacks import MODULE_CALLBACKS
 from lit_chunkce.training.clipping import clip_across_meshes, clips_by_norm_itself
+from lit_chunkce.training.frozen_base import drop_frozen_base, restore_frozen_base
 from lit_chunkce.training.hyperparameters import save_plain_arguments
 from lit_chunkce.training.mixin import ChunkedLMMixin
 from lit_chunkce.training.module_logger import ModuleLogger
 from lit_chunkce.training.optimizer import Schedule, decay_groups
 from lit_chunkce.training.record import LoggedMetrics, StepRecord
+from lit_chunkce.training.storage import check_checkpoint
 
 
 class ChunkedLMModule(ChunkedLMMixin, LightningModule):
@@ -161,12 +165,20 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION
+        drop_frozen_base(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_version("The checkpoint's format", checkpoint.get("lit_chunkce_format", 1), CHECKPOINT_VERSION)
         has_model = any(key.startswith("model.") for key in checkpoint.get("state_dict", ()))
         if has_model and type(self) is ChunkedLMModule and "model" not in self._modules:
             raise ValueError("A checkpoint has the model's weights only. Use load_from_checkpoint(path, model=model).")
+        restore_frozen_base(self, checkpoint)
+
+    @class_only_method
+    def load_from_checkpoint(cls, checkpoint_path: str | Path | IO[bytes], *args: Any, **kwargs: Any) -> Self:
+        """Lightning's, but a damaged checkpoint is refused."""
+        check_checkpoint(checkpoint_path)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def _prepare_model(self) -> None:
         if self._pending_backbone is not None:

@@ -51,7 +51,15 @@ def test_the_logged_keys_are_those_released():
     trainer.fit(module, loader, loader)
     logged = {*trainer.callback_metrics, *trainer.test(module, loader, verbose=False)[0]}
     names = ("loss", "perplexity", "accuracy", "bits_per_byte", "word_perplexity", "character_perplexity")
-    memory = ("baseline", "forward_peak", "backward_peak", "backward_spike", "optimizer_peak", "run_peak")
+    memory = (
+        "baseline",
+        "forward_peak",
+        "backward_peak",
+        "backward_spike",
+        "optimizer_peak",
+        "run_peak",
+        "validation_peak",
+    )
     expected = {
         f"{stage}/{name}{part}" for stage in ("train", "val", "test") for name in names for part in ("", "/prose")
     }

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce.heads.call import ModelCall, ModelRequest
 from lit_chunkce.heads.capture.heads import lazy_heads
-from lit_chunkce.heads.capture.routing import overriding
+from lit_chunkce.heads.capture.routing import overriding, untraced_context
 from lit_chunkce.heads.conventions import Conventions, Handover, Repeat, Route
 from lit_chunkce.heads.errors import HeadNotUsed
 from lit_chunkce.heads.find import Paths, Ties, check_ties, is_surely_head, output_width, part_at
@@ -228,8 +228,8 @@ def installed_forward(module: nn.Module) -> ChunkedForward | None:
     return forward if isinstance(forward, ChunkedForward) else None
 
 
-@contextlib.contextmanager
-def routed_to(core: nn.Module, handler: Forward) -> Any:
+@untraced_context
+def routed_to(core: nn.Module, handler: Forward) -> Iterator[None]:
     """In this block, a call of ``core`` with labels goes to ``handler(own_forward, args, kwargs)``.
 
     The wrappers around ``core`` run as usual, and so do its hooks.
@@ -254,6 +254,7 @@ def _widened(value: Any) -> Any:
     return value.long() if isinstance(value, Tensor) and value.dtype in WIDE_UNSIGNED else value
 
 
+@torch.compiler.disable
 def _random_state(model: nn.Module) -> Callable[[], None]:
     """A function that puts the generators back, so that a repeated call draws the dropout of a single one."""
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
@@ -264,6 +265,7 @@ def _random_state(model: nn.Module) -> Callable[[], None]:
     )
     on_cpu, on_device = torch.get_rng_state(), None if backend is None else backend.get_rng_state(device)
 
+    @torch.compiler.disable
     def restore() -> None:
         torch.set_rng_state(on_cpu)
         if backend is not None:

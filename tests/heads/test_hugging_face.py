@@ -82,6 +82,7 @@ def test_an_auxiliary_loss_and_other_outputs_stay():
 def test_a_vision_language_model_with_an_image():
     model = architectures.build("llava", "LlavaForConditionalGeneration")
     model.lm_head.reset_parameters()
+    model.model.multi_modal_projector.linear_2.bias.data.normal_()  # tiny inputs to a norm have huge gradients
     vision, image_token = model.config.vision_config, model.config.image_token_id
     patches = (vision.image_size // vision.patch_size) ** 2
     ids = torch.cat([torch.full((1, patches), image_token), torch.randint(30, (1, 6))], 1)

@@ -51,7 +51,13 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(WIDTH, 10), *middle, nn.GELU(), nn.Linear(10, VOCAB))
 
 
-HEADS = [lambda: nn.Linear(WIDTH, VOCAB), mlp, Opaque, lambda: nn.Sequential(mlp(), nn.Softplus()), lambda: nn.Sequential(mlp(), nn.Sigmoid())]  # fmt: skip
+HEADS = [
+    lambda: nn.Linear(WIDTH, VOCAB),
+    mlp,
+    Opaque,
+    lambda: nn.Sequential(mlp(), nn.Softplus()),
+    lambda: nn.Sequential(mlp(), nn.Sigmoid()),
+]
 
 
 def plain_gradients(model, batch):

@@ -75,7 +75,7 @@ def test_a_tied_head_in_the_module_in_chunks_and_compiled():
     assert_close(torch.cat(list(lc.logit_chunks(model, batch["input_ids"], 3)), 1), logits)
     assert_close(gradients(model, lc.ChunkedLMModule(model).chunked_loss(batch).loss), expected)
     torch.compiler.reset()
-    compiled = torch.compile(lc.chunk_head(model), backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(lc.chunk_head(model, "embedding"), backend=lambda graph, _: graphs.append(graph) or graph)
     counts = []
     for _ in range(4):
         assert_close(gradients(model, compiled(batch["input_ids"], labels=batch["labels"]).loss), expected)
@@ -385,7 +385,7 @@ def test_arguments_of_chunk_head(arguments, error, message):
 
 
 def test_models_without_a_head():
-    with pytest.raises(TypeError, match="must be a torch.nn.Module"):
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         lc.chunk_head(len)
     with pytest.raises(lc.UnsupportedModelError, match="no linear layer"):
         lc.chunk_head(nn.ReLU())

@@ -14,7 +14,7 @@ from lit_chunkce._compat.capture import has_hooks, held_tensors
 from lit_chunkce.heads.capture.expression import HeadCall, Source, autocast_dtype
 from lit_chunkce.heads.capture.logits import LazyLogits, Reader
 from lit_chunkce.heads.capture.products import HeadWeight, lazy
-from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type
+from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type, untraced_context
 from lit_chunkce.heads.errors import HeadNotUsed, unsupported
 from lit_chunkce.heads.find import head_at, output_width, part_at, unwrap
 
@@ -77,7 +77,7 @@ class DeferredHead:
         return self.on_use(HeadCall(hidden, vocab, autocast_dtype(hidden), self.module, self.state))
 
 
-@contextlib.contextmanager
+@untraced_context
 def replacing_head_input(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """In this thread and block, a chunked head gets ``change`` of the hidden states that the model gives it."""
     token = _HEAD_INPUT.set(change)
@@ -87,7 +87,7 @@ def replacing_head_input(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
         _HEAD_INPUT.reset(token)
 
 
-@contextlib.contextmanager
+@untraced_context
 def lazy_heads(model: nn.Module, paths: tuple[str, ...], reader: Reader) -> Iterator[list[str]]:
     """Yields a list, which fills with the path of each head that is used."""
     used: list[str] = []

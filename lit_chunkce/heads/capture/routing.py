@@ -6,15 +6,19 @@ and a copy or a pickle made meanwhile has the original class.
 """
 
 import contextlib
+import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import nn
+
+Parameters = ParamSpec("Parameters")
+Yielded = TypeVar("Yielded")
 
 _OVERRIDES: ContextVar[Mapping[tuple[int, str], Any]] = ContextVar("overrides", default=MappingProxyType({}))
 _lock = threading.RLock()
@@ -63,6 +67,28 @@ class _Routed:
         return object.__new__, (plain_type(self),), self.__getstate__()
 
 
+class _Untraced(Generic[Yielded]):
+    def __init__(self, context: contextlib.AbstractContextManager[Yielded]) -> None:
+        self._context = context
+
+    @torch.compiler.disable
+    def __enter__(self) -> Yielded:
+        return self._context.__enter__()
+
+    @torch.compiler.disable
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._context.__exit__(*error)
+
+
+def untraced_context(
+    function: Callable[Parameters, Iterator[Yielded]],
+) -> Callable[Parameters, contextlib.AbstractContextManager[Yielded]]:
+    """``contextlib.contextmanager``, with ``torch.compile`` kept out of entering and leaving, but not of the block."""
+    make = contextlib.contextmanager(function)
+    return torch.compiler.disable(functools.wraps(function)(lambda *args, **kwargs: _Untraced(make(*args, **kwargs))))  # type: ignore[no-any-return]
+
+
+@torch.compiler.disable
 def plain_type(module: Any) -> Any:
     """The module's class, as it is outside ``overriding``."""
     return vars(type(module)).get("_plain_type", type(module))
@@ -72,7 +98,7 @@ def is_call_overridden(module: nn.Module) -> bool:
     return (id(module), "__call__") in _OVERRIDES.get()
 
 
-@contextlib.contextmanager
+@untraced_context
 def overriding(module: nn.Module, /, *, call: Any = None, **attributes: Any) -> Iterator[None]:
     """In this thread and block, replace the module's whole call, or attributes such as ``forward``. None keeps one."""
     key, given = id(module), {"__call__": call, **attributes}
@@ -93,7 +119,7 @@ def overriding(module: nn.Module, /, *, call: Any = None, **attributes: Any) -> 
                 object.__setattr__(module, "__class__", plain_type(module))
 
 
-@contextlib.contextmanager
+@untraced_context
 def without_dropout(module: nn.Module) -> Iterator[None]:
     """Eval mode by the flags alone, since ``train(False)`` may change weights, as loralib's does.
 
