@@ -7,14 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_chunkce._compat import private
+from lit_chunkce._compat.capture import has_values
 
 _FEATURE = "Trying a model's parts"
 _LARGE_BUFFER = 2**20  # larger ones are tables and masks, which no forward changes
-
-
-def has_values(tensor: Tensor) -> bool:
-    """False for meta and fake tensors, which have only shapes."""
-    return not tensor.is_meta and not hasattr(tensor, "fake_mode")
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

@@ -23,6 +23,12 @@ def pretrained_modules(model: nn.Module) -> list[nn.Module]:
     return [] if library is None else [part for part in model.modules() if isinstance(part, library.PreTrainedModel)]
 
 
+def inner_models(model: nn.Module) -> list[nn.Module]:
+    """The transformers models inside a transformers ``model`` that give hidden states, and no logits."""
+    found: list[Any] = pretrained_modules(model)
+    return [part for part in found[1:] if part.get_output_embeddings() is None] if model in found[:1] else []
+
+
 def attention_implementation(config: Any) -> str | None:
     name: str | None = private(config, "_attn_implementation", _FEATURE)
     return name

@@ -5,14 +5,14 @@
 3. The groups' hidden states go back to their places in the packed rows, where the head and the loss find them.
 
 A transformers model is cut at its inner model, so that its router logits are put back too. Any other model is cut at
-its head. Hooks do both, for one call and one thread.
+its chunked head. Both hold for one call in one thread.
 """
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -20,8 +20,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lit_chunkce._compat.transformers_attention import pretrained_modules
 from lit_chunkce.backbone.document_mask import LENGTH_ARGUMENTS, MaskRequest
 from lit_chunkce.backbone.documents import Documents, Span
+from lit_chunkce.heads.capture.heads import replacing_head_input
+from lit_chunkce.heads.capture.routing import overriding
 from lit_chunkce.heads.errors import UnsupportedModelError
 from lit_chunkce.heads.find import is_under_fsdp
 from lit_chunkce.ops.sharding import is_distributed
@@ -72,11 +75,16 @@ def per_token(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
     raise ValueError(f"Hidden states of shape {tuple(hidden.shape)} do not line up with tokens of shape {shape}.")
 
 
+def is_per_row(value: Tensor, rows: int, is_pretrained: bool) -> bool:
+    """transformers lists all the images of a batch in one tensor, whichever rows they are in."""
+    return len(value) == rows and (value.ndim <= 2 or not is_pretrained)
+
+
 class Groups:
     """The documents of a batch, regrouped. ``pad`` lets documents of different lengths share a group."""
 
     def __init__(self, model: nn.Module, documents: Documents, pad: bool, masks: MaskRequest | None) -> None:
-        self.documents, self.masks = documents, masks
+        self.documents, self.masks, self.is_pretrained = documents, masks, bool(pretrained_modules(model))
         self.groups: list[list[Span]] = []
         wasted = 0
         for span in sorted(documents.real, key=lambda span: -span.length):
@@ -119,7 +127,7 @@ class Groups:
                 regrouped[name] = value
             elif value.shape[:2] in ((rows, width), (1, width)):
                 regrouped[name] = value.expand(rows, *value.shape[1:])[row, start + inside]
-            elif len(value) == rows and value.ndim <= 2:
+            elif is_per_row(value, rows, self.is_pretrained):
                 regrouped[name] = value[row[:, 0]]
             else:
                 raise UnsupportedModelError(
@@ -165,58 +173,31 @@ class Groups:
 
 
 @contextlib.contextmanager
-def hooked(*hooks: tuple[nn.Module, str, Callable[..., Any]]) -> Iterator[None]:
-    """Each (module, "first", "last" or "after", hook) holds in this thread only. Hooks get the keyword arguments.
-
-    "first" and "last" run before the forward: before, or after, the module's other hooks.
-    """
-    thread = threading.get_ident()
-
-    def ours(hook: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *arguments: hook(*arguments) if threading.get_ident() == thread else None
-
-    with contextlib.ExitStack() as stack:
-        for module, when, hook in hooks:
-            if when == "after":
-                stack.enter_context(module.register_forward_hook(ours(hook), with_kwargs=True))
-            else:
-                handle = module.register_forward_pre_hook(ours(hook), with_kwargs=True, prepend=when == "first")
-                stack.enter_context(handle)
-        yield
-
-
-@contextlib.contextmanager
 def apart_in_body(bodies: list[nn.Module], groups: Groups) -> Iterator[None]:
-    """The first of ``bodies`` that is called runs once for each group."""
-    running: list[nn.Module] = []
-    outputs: list[Any] = []
-    merges = 0
+    """The outermost of ``bodies`` that is called runs once for each group."""
+    merges, is_running = 0, False
 
-    def before(body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if running:
-            return None
-        running.append(body)
-        inputs, takes_mask = as_inputs(args, kwargs), "attention_mask" in parameters_of(body)
-        names = list(parameters_of(body))[1:]
-        inputs = {names[key] if isinstance(key, int) and key else key: value for key, value in inputs.items()}
-        for index in range(len(groups) - 1):
-            args, kwargs = as_arguments(groups.start(index, inputs, required_by(body), takes_mask))
-            outputs.append(body(*args, **kwargs))
-        running.append(body)  # the call that the model made runs the last group
-        return as_arguments(groups.start(len(groups) - 1, inputs, required_by(body), takes_mask))
-
-    def after(body: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        nonlocal merges
-        if running != [body, body]:
-            return None
-        merged, merges = groups.merge([*outputs, output]), merges + 1
-        running.clear()
-        outputs.clear()
+    def run(body: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal merges, is_running
+        if is_running:
+            return forward(*args, **kwargs)
+        is_running = True
+        try:
+            calls = _calls(body, groups, args, kwargs, whole=())
+            merged = groups.merge([forward(*args, **kwargs) for args, kwargs in calls])
+        finally:
+            is_running = False
+        merges += 1
         return merged
 
-    with hooked(*(hook for body in bodies for hook in ((body, "first", before), (body, "after", after)))):
+    with contextlib.ExitStack() as stack:
+        for body in bodies:
+            stack.enter_context(
+                overriding(body, forward=functools.wraps(body.forward)(functools.partial(run, body, body.forward)))
+            )
         yield
-    _check_ran(merges)
+    if not merges:
+        raise RuntimeError("The packed documents were to run apart, but the model did not call its inner model.")
 
 
 class _ReachedHead(BaseException):
@@ -224,52 +205,51 @@ class _ReachedHead(BaseException):
 
 
 @contextlib.contextmanager
-def apart_until_head(model: nn.Module, head: nn.Module, groups: Groups, label_argument: str | None) -> Iterator[None]:
+def apart_until_head(
+    model: nn.Module, groups: Groups, label_argument: str | None, at_head: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
     """All groups but the last stop at the head. In the last one's call, the head gets the hidden states of all."""
+    forward = model.forward
     earlier: list[Tensor] = []
-    merges = 0
 
-    def before_model(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        labels = {name: kwargs[name] for name in (*LABELS, label_argument) if name in kwargs}
-        inputs = as_inputs(args, {name: value for name, value in kwargs.items() if name not in labels})
-        required, takes_mask = required_by(model), "attention_mask" in parameters_of(model)
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
         earlier.clear()
-        for index in range(len(groups) - 1):
-            args, kwargs = as_arguments(groups.start(index, inputs, required, takes_mask))
-            kwargs |= dummy_labels(model, label_argument, groups.shape(index), groups.documents.device)
+        for given, named in _calls(model, groups, args, kwargs, whole=(*LABELS, label_argument)):
             with contextlib.suppress(_ReachedHead):
-                type(model).forward(model, *args, **kwargs)
-        args, kwargs = as_arguments(groups.start(len(groups) - 1, inputs, required, takes_mask))
-        return args, kwargs | labels
+                return forward(*given, **named)
 
-    def before_head(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        nonlocal merges
-        inputs = as_inputs(args, kwargs)
-        name, hidden = next(iter(inputs.items()))
+    def change(hidden: Tensor) -> Tensor:
+        nonlocal reached
         lined_up = per_token(hidden, groups.shape(len(earlier)))
         if len(earlier) < len(groups) - 1:
             earlier.append(lined_up)
             raise _ReachedHead
-        merged, merges = groups.merge([*earlier, lined_up]), merges + 1
+        merged, reached = groups.merge([*earlier, lined_up]), True
         if hidden.ndim == 2:
-            merged = merged.flatten(0, 1)
-        elif hidden.shape[1] < lined_up.shape[1]:
-            merged = merged[:, :-1]
-        return as_arguments(inputs | {name: merged})
+            return at_head(merged.flatten(0, 1))
+        return at_head(merged[:, :-1] if hidden.shape[1] < lined_up.shape[1] else merged)
 
-    with hooked((model, "last", before_model), (head, "first", before_head)):
+    reached = False
+    with overriding(model, forward=run), replacing_head_input(change):
         yield
-    _check_ran(merges)
+    if not reached:
+        raise UnsupportedModelError(
+            f"The packed documents of {type(model).__name__} have to run apart, and only a chunked head puts them "
+            "back together. Call the model with its labels."
+        )
 
 
-def dummy_labels(
-    model: nn.Module, label_argument: str | None, shape: tuple[int, int], device: torch.device
-) -> dict[str, Tensor]:
-    """Without its targets, a model such as nanoGPT scores the last position only."""
-    names = {label_argument, *(required_by(model) & set(LABELS))}
-    return {name: torch.zeros(shape, dtype=torch.long, device=device) for name in names if name is not None}
-
-
-def _check_ran(merges: int) -> None:
-    if not merges:
-        raise RuntimeError("The packed documents were to run apart, but the model was not called as a module.")
+def _calls(
+    module: nn.Module, groups: Groups, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Collection[str | None]
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments of ``module`` for each group in turn. Those named in ``whole`` stay as they are."""
+    parameters = parameters_of(module)
+    names = [name for name, parameter in parameters.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD][1:]
+    inputs = as_inputs(args, kwargs)
+    if 1 < len(args) <= len(names):  # the mask and the positions are known by their names
+        inputs = as_inputs(args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs)
+    kept = {name: inputs.pop(name) for name in whole if name is not None and name in inputs}
+    for index in range(len(groups)):
+        given, named = as_arguments(groups.start(index, inputs, required_by(module), "attention_mask" in parameters))
+        yield given, named | kept

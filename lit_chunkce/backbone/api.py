@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lit_chunkce._compat.modules import has_values
+from lit_chunkce._compat.capture import has_values
 from lit_chunkce._validation import check_integer
 from lit_chunkce.backbone.find_blocks import find_blocks, find_parts
 from lit_chunkce.backbone.methods import CheckpointedBlock, ChunkedPart, nothing_to_chunk, plain_copy, replacements
+from lit_chunkce.backbone.token_wise import Verdict
+from lit_chunkce.heads.capture.routing import without_dropout
 from lit_chunkce.heads.errors import UnsupportedModelError
 from lit_chunkce.heads.find import base_model, is_under_fsdp, unwrap
 from lit_chunkce.ops.sharding import is_dtensor
@@ -72,16 +74,18 @@ def chunk_backbone(
             f"chunk_backbone found nothing to chunk: {type(core).__name__} has no blocks in a ModuleList or Sequential."
         )
     unchunk_backbone(core)
+    verdicts: dict[str, Verdict | None] = {}
     parts: list[ChunkedPart] = []
-    for name, block in {id(block): (name, block) for name, block in reversed(blocks)}.values():  # some are shared
-        for part in find_parts(name, block):
-            ChunkedPart(*part, chunk_size, parts)
-        if checkpoint:
-            CheckpointedBlock(name, block, offload)
-    has_run = _try_parts_now(core, parts)
-    if not parts or (has_run and not any(part.verdict and part.verdict.reason is None for part in parts)):
+    taken: set[tuple[nn.Module, str]] = set()  # blocks and parts may be shared
+    for name, module, method in (part for block in blocks for part in find_parts(*block)):
+        if (module, method) not in taken:
+            taken.add((module, method))
+            parts.append(ChunkedPart(name, module, method, chunk_size, verdicts))
+    for block, name in {block: name for name, block in reversed(blocks) if checkpoint}.items():
+        CheckpointedBlock(name, block, offload)
+    if not parts or (_try_parts_now(core, parts) and all(not v or v.reason for v in verdicts.values())):
         unchunk_backbone(core)
-        raise nothing_to_chunk(parts)
+        raise nothing_to_chunk(verdicts)
     if checkpoint:
         in_blocks = {part for _, block in blocks for part in block.modules()}
         for module in core.modules():
@@ -120,7 +124,8 @@ def backbone_info(model: nn.Module) -> BackboneInfo:
     found = list(replacements(model))
     if not found:
         raise ValueError(f"The backbone of {type(unwrap(model)).__name__} is not chunked. Call chunk_backbone first.")
-    reasons = {part.name: part.verdict.reason for part in found if isinstance(part, ChunkedPart) and part.verdict}
+    verdicts = {part.name: part.verdicts[part.name] for part in found if isinstance(part, ChunkedPart)}
+    reasons = {name: verdict.reason for name, verdict in verdicts.items() if verdict is not None}
     return BackboneInfo(
         tuple(block.name for block in found if isinstance(block, CheckpointedBlock)),
         tuple(name for name, reason in reasons.items() if reason is None),
@@ -154,7 +159,7 @@ def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
     parameters = list(model.parameters())
     if is_under_fsdp(model) or any(is_dtensor(p) or not has_values(p) or hasattr(p, "ds_id") for p in parameters):
         return False
-    twin = plain_copy(base_model(model)).eval()
+    twin = plain_copy(base_model(model))
     vars(twin).pop("forward", None)  # chunk_head's, which points at the real model
     twins = dict(zip(*(_every_module(root) for root in (base_model(model), twin)), strict=True))
 
@@ -169,7 +174,7 @@ def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
         if (owner := twins.get(part.module)) is not None:
             vars(owner)[part.method] = judging(part, getattr(owner, part.method))
     ids = torch.ones((1, 4), dtype=torch.long, device=parameters[0].device)
-    with contextlib.suppress(Exception), torch.no_grad(), torch.random.fork_rng([]):
+    with contextlib.suppress(Exception), torch.enable_grad(), without_dropout(twin), torch.random.fork_rng([]):
         twin(ids)
         return True
     return False

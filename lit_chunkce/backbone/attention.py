@@ -43,7 +43,7 @@ def attend_within_documents(
     """
     if not dropout and has_varlen_kernel(query, value):
         return variable_length_attention(query, key, value, lengths, (-1, 0 if causal else -1), scale)
-    if query.device.type != "cpu":  # the GPU's float32 kernel takes no grouped queries
+    if not takes_grouped_queries(query.device):
         key, value = _for_each_head(query, key), _for_each_head(query, value)
     runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
     sizes = [length * count for length, count in runs]
@@ -57,6 +57,11 @@ def attend_within_documents(
             )
             outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return joined(outputs, 0)
+
+
+def takes_grouped_queries(device: torch.device) -> bool:
+    """A GPU's float32 kernel does not, and PyTorch would fall back to whole score matrices."""
+    return device.type == "cpu"
 
 
 def has_varlen_kernel(query: Tensor, value: Tensor) -> bool:

@@ -8,6 +8,7 @@
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -18,24 +19,34 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from lit_chunkce._compat.modules import has_values
+from lit_chunkce._compat.capture import has_values
+from lit_chunkce.heads.find import is_under_fsdp
 
 
 @dataclass
 class TokenWise:
     """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``.
 
-    With ``overwrite``, backward writes each input's gradient over a copy of that input. That needs a checkpoint
-    around the call, which makes the copy anew for each backward.
+    With ``copy``, backward gets copies of the inputs. With ``overwrite`` too, it writes their gradients over them.
+    That needs a checkpoint around the call, which makes the copies anew for each backward.
     """
 
     name: str
     function: Callable[..., Tensor]
     owner: nn.Module
+    copy: bool = False
     overwrite: bool = False
 
-    def parameters(self) -> list[Tensor]:
-        return [parameter for parameter in self.owner.parameters() if parameter.requires_grad]
+
+def trainable_tensors(module: nn.Module) -> list[Tensor]:
+    """Its trainable parameters, or the views of a flat parameter that FSDP1 sets in their place."""
+    found = {}
+    for part in module.modules():
+        held: dict[str, Tensor] = dict(part.named_parameters(recurse=False))
+        if is_under_fsdp(part):
+            held |= {name: x for name, x in vars(part).items() if isinstance(x, Tensor) and x.grad_fn is not None}
+        found |= {id(held[name]): held[name] for name in sorted(held) if held[name].requires_grad}
+    return list(found.values())
 
 
 def token_shape(hidden: Tensor) -> torch.Size:
@@ -50,9 +61,9 @@ def as_one_row(hidden: Tensor) -> Tensor:
 
 def in_chunks(part: TokenWise, inputs: Sequence[Tensor], chunk_size: int) -> Tensor:
     """``part.function(*inputs)``, with the activations of ``chunk_size`` tokens alive at a time."""
-    tensors = (*map(as_one_row, inputs), *part.parameters())
+    tensors = (*map(as_one_row, inputs), *trainable_tensors(part.owner))
     count = len(inputs)
-    kept = _Keep.apply(*(x.clone() if part.overwrite else x for x in tensors[:count]), *tensors[count:])
+    kept = _Keep.apply(*(x.clone() if part.copy else x for x in tensors[:count]), *tensors[count:])
     output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, count, kept, *tensors)
     return output
 
@@ -74,8 +85,8 @@ class _Chunks(torch.autograd.Function):
         ctx: Any, part: TokenWise, size: int, shape: torch.Size, count: int, kept: Tensor, *tensors: Tensor
     ) -> Tensor:
         inputs, leading = tensors[:count], shape[: min(len(shape) - 1, 2)]
-        ctx.part, ctx.size, ctx.count, ctx.parameters = part, size, count, tensors[count:]
-        ctx.kept, ctx.replay = kept.grad_fn, _Replay(inputs[0])
+        ctx.part, ctx.size, ctx.count, ctx.parameters = part, size, count, _identities(tensors[count:])
+        ctx.kept, ctx.replay, ctx.used = kept.grad_fn, _Replay(inputs[0]), lambda: None
 
         def refuse(_: object) -> NoReturn:
             raise RuntimeError(
@@ -85,7 +96,7 @@ class _Chunks(torch.autograd.Function):
 
         output, dim = None, len(leading) - 1
         # With gradients on, a value that escapes from a chunk fails in backward instead of counting as a constant.
-        for start, length in _ranges(leading.numel(), size):
+        for start, length in chunk_ranges(leading.numel(), size):
             with torch.enable_grad(), saved_tensors_hooks(lambda _: None, refuse):
                 result = part.function(*_chunk(inputs, dim, start, length, ctx.needs_input_grad[5:]))
             if output is None:
@@ -97,19 +108,23 @@ class _Chunks(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        part, count, parameters = ctx.part, ctx.count, ctx.parameters
+        part, count, parameters = ctx.part, ctx.count, trainable_tensors(ctx.part.owner)
         inputs, needed = ctx.kept.saved_tensors[:count], ctx.needs_input_grad[5:]
-        if list(map(id, parameters)) != list(map(id, part.parameters())):
+        if _identities(parameters) != ctx.parameters:
             raise RuntimeError(
                 f"The trainable parameters of {part.name} changed between forward and backward, and chunk_backbone "
                 "has to run it again. Switch adapters or swap weights after backward."
             )
+        if part.overwrite:
+            if ctx.used() is inputs[0].untyped_storage():
+                raise RuntimeError(f"{part.name} cannot run backward twice under saved-tensor hooks inside its block.")
+            ctx.used = weakref.ref(inputs[0].untyped_storage())
         gradient = as_one_row(gradient)
         dim = min(gradient.ndim, 3) - 2
         wanted = [index for index, is_needed in enumerate(needed) if is_needed]
         totals: list[Tensor | None] = [None] * len(needed)
         with ctx.replay.random_state():
-            for start, length in _ranges(gradient.shape[dim], ctx.size):
+            for start, length in chunk_ranges(gradient.shape[dim], ctx.size):
                 with torch.enable_grad(), ctx.replay.autocast():
                     sources = (*_chunk(inputs, dim, start, length, needed), *parameters)
                     result = part.function(*sources[:count])
@@ -135,7 +150,12 @@ class _Chunks(torch.autograd.Function):
         return (None,) * 5 + tuple(totals)  # autograd rounds each to its parameter's dtype
 
 
-def _ranges(tokens: int, size: int) -> Iterator[tuple[int, int]]:
+def _identities(parameters: Sequence[Tensor]) -> list[int | None]:
+    return [id(tensor) if tensor.grad_fn is None else None for tensor in parameters]  # FSDP1 makes its views anew
+
+
+def chunk_ranges(tokens: int, size: int) -> Iterator[tuple[int, int]]:
+    """(start, length) of each chunk."""
     return ((start, min(size, tokens - start)) for start in range(0, tokens, size))
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lit_chunkce._compat.modules import has_values
+from lit_chunkce._compat.capture import has_values
 from lit_chunkce._compat.transformers_attention import masks_made_by, route_attention
 from lit_chunkce.backbone import attention
 from lit_chunkce.backbone.documents import Documents, Span

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_chunkce._compat.modules import has_values
+from lit_chunkce._compat.capture import has_values
 from lit_chunkce.heads.labels import document_starts
 
 _PADDING_PIECE = 128  # padding attends within pieces this long, so that its cost is linear
@@ -72,24 +72,29 @@ class Documents:
         return torch.arange(self.shape[1], device=self.device) - self.per_token([span.start for span in self.spans])
 
 
-def find_documents(batch: Mapping[str, Any], ignore_index: int) -> Documents | None:
+def find_documents(batch: Mapping[str, Any], ignore_index: int, unpacked: bool = False) -> Documents | None:
     """None if the batch says nothing about documents, or lays out its attention itself.
 
     A document starts where ``position_ids`` start again, or where an ``attention_mask`` that numbers the documents
     (1, 1, 2, 2, 0) changes. Padding is where the mask is 0. Without a mask, it is whatever follows a row's last
-    document that has a label. Reading this waits for the device once.
+    document that has a label. Reading this waits for the device once. With ``unpacked``, a batch that is
+    not packed counts too, as one document a row.
     """
-    tokens = next((batch[name] for name in ("input_ids", "inputs_embeds") if batch.get(name) is not None), None)
+    names = ("input_ids", "inputs_embeds", "shift_labels", "labels")
+    tokens = next((batch[name] for name in names if batch.get(name) is not None), None)
     positions, mask = batch.get("position_ids"), batch.get("attention_mask")
-    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel() or (positions is None and mask is None):
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or not tokens.numel():
         return None
     shape = (tokens.shape[0], tokens.shape[1])
+    one_a_row = Documents.of_lengths([[shape[1]]] * shape[0], shape[1], tokens.device)
+    if positions is None and mask is None:
+        return one_a_row if unpacked else None
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
         return None
     if positions is not None and not (isinstance(positions, Tensor) and positions.shape[-1:] == shape[1:]):
         return None
     if not all(has_values(given) for given in (positions, mask) if given is not None):
-        return None if positions is None else Documents.of_lengths([[shape[1]]] * shape[0], shape[1], tokens.device)
+        return None if positions is None else one_a_row
     if positions is not None and positions.ndim > 2 and len(positions) != 4 and (positions != positions[:1]).any():
         return None  # time, height and width, which repeat inside an image; a fourth axis would count tokens
 
@@ -105,7 +110,7 @@ def find_documents(batch: Mapping[str, Any], ignore_index: int) -> Documents | N
     if mask is None:
         spans = [span for row in range(shape[0]) for span in _until_last_label(row, starts[row], counts[row])]
     else:
-        if positions is None and counts.max() <= 1:
+        if positions is None and counts.max() <= 1 and not unpacked:
             return None
         rows = [_inside_mask(row, starts[row], counts[row]) for row in range(shape[0])]
         spans = [span for found, _ in rows for span in found]

@@ -24,7 +24,10 @@ def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
         if name in _HEADS or _is_one_layer(child):
             continue
         inner = list(find_blocks(child, f"{prefix}{name}."))
-        is_list = isinstance(child, (nn.ModuleList, nn.ModuleDict)) or (isinstance(child, nn.Sequential) and inner)
+        # In a Sequential, the only one of its kind may hold the blocks, as torch's TransformerEncoder does.
+        is_single = isinstance(module, nn.Sequential) and sum(type(other) is type(child) for _, other in children) == 1
+        holds_blocks = inner and (is_single or isinstance(child, nn.Sequential))
+        is_list = isinstance(child, (nn.ModuleList, nn.ModuleDict)) or holds_blocks
         if is_stack and not is_list and _children(child):
             yield prefix + name, child
         else:

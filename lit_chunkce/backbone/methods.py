@@ -9,7 +9,7 @@ import inspect
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
-from lit_chunkce._compat.modules import has_gradient_hooks, has_values, scratch_copy
-from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape
+from lit_chunkce._compat.capture import has_values
+from lit_chunkce._compat.modules import has_gradient_hooks, scratch_copy
+from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape, trainable_tensors
 from lit_chunkce.backbone.token_wise import Verdict, try_part
 from lit_chunkce.heads.errors import UnsupportedModelError
-from lit_chunkce.heads.find import is_fsdp_unit
+from lit_chunkce.heads.find import is_fsdp_unit, is_under_fsdp
 from lit_chunkce.ops.sharding import is_dtensor
 
 _running = threading.local()
@@ -72,8 +73,8 @@ class Replacement:
 def replacements(module: nn.Module) -> Iterator[Replacement]:
     """Those in ``module`` and below it. Of two on one method, the outer comes first."""
     for part in module.modules():
-        for value in list(vars(part).values()):
-            while isinstance(value, Replacement):
+        for method, value in list(vars(part).items()):
+            while isinstance(value, Replacement) and value.method == method:
                 yield value
                 value = value.previous
 
@@ -108,7 +109,7 @@ class CheckpointedBlock(Replacement):
     def _checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward, values = self.__wrapped__, [*args, *kwargs.values()]
         place = next((index for index, value in enumerate(values) if isinstance(value, Tensor)), None)
-        if place is None:
+        if place is None or _has_borrowed_weights(self.module):
             return forward(*args, **kwargs)
         if any(hasattr(value, "get_seq_length") for value in values):  # a second run would extend the cache again
             warnings.warn(
@@ -135,13 +136,12 @@ class ChunkedPart(Replacement):
     """Runs a part in chunks if a trial shows that it is token-wise, and whole otherwise."""
 
     def __init__(
-        self, name: str, module: nn.Module, method: str, chunk_size: int | None, siblings: list["ChunkedPart"]
+        self, name: str, module: nn.Module, method: str, chunk_size: int | None, verdicts: dict[str, Verdict | None]
     ) -> None:
         super().__init__(name, module, method)
-        self.chunk_size, self.siblings = chunk_size, siblings
-        self.verdict: Verdict | None = None
+        self.chunk_size, self.verdicts = chunk_size, verdicts  # of all the model's parts
         self.judged: object = None  # what the part was made of at its trial
-        siblings.append(self)
+        verdicts[name] = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -155,7 +155,12 @@ class ChunkedPart(Replacement):
             return forward(*args, **kwargs)
         verdict = self.judge(args, kwargs)
         if verdict.reason is not None:
-            check_something_is_chunked(self.siblings)
+            if all(other is not None and other.reason is not None for other in self.verdicts.values()):
+                if not any(other and other.is_for_now for other in self.verdicts.values()):
+                    raise nothing_to_chunk(self.verdicts)
+                warnings.warn(
+                    "chunk_backbone runs every part whole in this call. backbone_info says why.", stacklevel=1
+                )
             return forward(*args, **kwargs)
         inputs = _tensors(args, kwargs)
         tokens = token_shape(inputs[0]).numel()
@@ -172,34 +177,34 @@ class ChunkedPart(Replacement):
                 return call(*chunk)
 
         # The step's peak is in a feed-forward layer's backward. For a norm, the copy would cost what it saves.
-        overwrite = inside == "checkpoint" and verdict.growth > 4
-        return in_chunks(TokenWise(self.name, function, self.module, overwrite), inputs, size)
+        copy = verdict.growth > 4
+        return in_chunks(
+            TokenWise(self.name, function, self.module, copy, copy and inside == "checkpoint"), inputs, size
+        )
 
     def judge(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
         """The verdict for this call. The trial is repeated if the part has changed, as it does with new adapters."""
         inputs, parts = _tensors(args, kwargs), list(self.module.modules())
-        if (reason := _unfit_arguments(args, kwargs) or _unfit_parameters(self.module, parts)) is not None:
-            self.verdict, self.judged = Verdict(reason), None
-            return self.verdict
+        arguments = _unfit_arguments(args, kwargs)
+        if (reason := arguments or _unfit_parameters(self.module, parts)) is not None:
+            unfit = Verdict(reason, is_for_now=arguments is None)
+            self.verdicts[self.name], self.judged = unfit, None
+            return unfit
         state = (
             [type(part).__name__ for part in parts],
-            [parameter.requires_grad for parameter in self.module.parameters()],
+            [tuple(tensor.shape) for tensor in trainable_tensors(self.module)],
             [(hidden.ndim, hidden.device.type, has_values(hidden)) for hidden in inputs],
         )
-        if self.verdict is None or self.judged != state:
+        verdict = self.verdicts[self.name]
+        if verdict is None or self.judged != state:
             twin = plain_copy(self.module)
-            self.verdict = try_part(twin, _on_tensors(getattr(twin, self.method), args, kwargs), inputs)
-            self.judged = state
-        return self.verdict
+            verdict = try_part(twin, _on_tensors(getattr(twin, self.method), args, kwargs), inputs)
+            self.verdicts[self.name], self.judged = verdict, state
+        return verdict
 
 
-def check_something_is_chunked(parts: Sequence[ChunkedPart]) -> None:
-    if all(part.verdict is not None and part.verdict.reason is not None for part in parts):
-        raise nothing_to_chunk(parts)
-
-
-def nothing_to_chunk(parts: Sequence[ChunkedPart]) -> UnsupportedModelError:
-    reasons = "".join(f" {part.name}: {part.verdict.reason}." for part in parts[:4] if part.verdict is not None)
+def nothing_to_chunk(verdicts: dict[str, Verdict | None]) -> UnsupportedModelError:
+    reasons = "".join([f" {name}: {verdict.reason}." for name, verdict in verdicts.items() if verdict][:4])
     return UnsupportedModelError(
         f"chunk_backbone found nothing to chunk: no block has a token-wise submodule or method.{reasons}"
     )
@@ -233,11 +238,18 @@ def _unfit_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | Non
     return "it is sharded inside, so each chunk would communicate" if any(map(is_dtensor, inputs)) else None
 
 
+def _has_borrowed_weights(module: nn.Module) -> bool:
+    """``functional_call`` takes its weights back before backward could use them again. FSDP1 brings its own back."""
+    return not all(isinstance(parameter, nn.Parameter) for parameter in module.parameters()) and not is_under_fsdp(
+        module
+    )
+
+
 def _unfit_parameters(module: nn.Module, parts: list[nn.Module]) -> str | None:
     parameters = list(module.parameters())
     if any(map(is_fsdp_unit, parts[1:])) or any(is_dtensor(p) or hasattr(p, "ds_id") for p in parameters):
         return "it is sharded inside, so each chunk would communicate"
-    if not all(isinstance(parameter, nn.Parameter) for parameter in parameters):  # FSDP1 and functional_call
+    if _has_borrowed_weights(module):
         return "its parameters are swapped in for the call"
     if any(map(has_gradient_hooks, parameters)):
         return "a hook on a parameter would see each chunk's gradient"

@@ -15,41 +15,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce._compat.transformers_attention import attention_implementation
-from lit_chunkce.backbone.apart import Inputs, as_arguments, as_inputs, is_sharded, parameters_of
+from lit_chunkce._compat.transformers_attention import attention_implementation, inner_models
+from lit_chunkce.backbone.apart import LABELS, Inputs, as_arguments, as_inputs, is_sharded, parameters_of
 from lit_chunkce.backbone.documents import Documents, find_documents
 from lit_chunkce.backbone.packing_trial import Call, Outcome, choose_plan
 from lit_chunkce.backbone.plans import HiddenStatesCall, ModelCall, Plan
+from lit_chunkce.heads.api import find_chunked
 from lit_chunkce.heads.errors import UnsupportedModelError
-from lit_chunkce.heads.find import base_model, head_at, head_paths, unwrap
+from lit_chunkce.heads.find import base_model
+from lit_chunkce.heads.forward import ChunkedForward
 from lit_chunkce.heads.labels import document_starts
 
-_WAYS_OUT = (
-    "Give it one document a row (packing=False), or let documents see each other (attend_across_documents=True)."
-)
+_WAYS_OUT = "You can use one document a row (packing=False), or let them see each other (attend_across_documents=True)."
+_LONG_ROW = 2048
 _outcomes: weakref.WeakKeyDictionary[nn.Module, dict[object, Outcome]] = weakref.WeakKeyDictionary()
 _trial_lock = threading.RLock()
 
 
-def separate_documents(
-    model: nn.Module,
-    batch: Mapping[str, Any],
-    *,
-    head: str | nn.Module | None = None,
-    label_argument: str | None = None,
-    ignore_index: int = -100,
-) -> contextlib.AbstractContextManager[dict[str, Any]]:
+def separate_documents(model: nn.Module, batch: Mapping[str, Any]) -> contextlib.AbstractContextManager[dict[str, Any]]:
     """For your own loop: inside this context, the documents of a packed batch do not affect each other.
 
     ``ChunkedLMModule`` and the mixin do this by themselves. Backward may come after the context has ended.
 
     Args:
-        model: The model that you call inside, with or without ``chunk_head`` or Fabric's wrapper.
+        model: The model that you call inside, in Fabric's wrapper or not. Call ``chunk_head`` on it first.
         batch: Its keyword arguments: ``input_ids`` and ``position_ids``, both [batch, sequence], and any others.
-            A document starts where ``position_ids`` start again.
-        head: The layer that makes the logits, or its dotted name. By default it is found.
-        label_argument: For a plain model with its own loss, the parameter that receives the shifted labels.
-        ignore_index: The label that is not scored. What follows a row's last document with a label is padding.
+            A document starts where ``position_ids`` start again. What follows a row's last document with a label
+            is padding.
 
     Returns:
         A context that gives the keyword arguments to call the model with, once. In them, unshifted ``labels`` are
@@ -68,7 +60,13 @@ def separate_documents(
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch must be a mapping of the model's keyword arguments, got {type(batch).__name__}.")
     kwargs, parameters = dict(batch), parameters_of(base_model(model))
-    if batch.get("labels") is not None and batch.get("position_ids") is not None:
+    chunked = find_chunked(model)
+    ignore_index = -100 if chunked is None else chunked.options.ignore_index
+    if (
+        batch.get("labels") is not None
+        and batch.get("position_ids") is not None
+        and (chunked is None or chunked.causal)
+    ):
         starts = document_starts(batch["position_ids"], batch["labels"].ndim)
         kwargs["labels"] = batch["labels"].masked_fill(starts, ignore_index)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -76,10 +74,9 @@ def separate_documents(
             kwargs.pop(name, None)
         if "input_ids" in kwargs and "input_ids" not in parameters:
             kwargs[list(parameters)[1]] = kwargs.pop("input_ids")
-    layer = head_at(unwrap(model), head_paths(unwrap(model), head)[0])
-    if label_argument is not None and label_argument in batch:
-        batch = {"shift_labels": batch[label_argument], **batch}
-    return packed_call(model, batch, (), kwargs, head=layer, ignore_index=ignore_index, label_argument=label_argument)
+    if chunked is not None and chunked.label_argument not in (None, "labels") and chunked.label_argument in batch:
+        batch = {"shift_labels": batch[chunked.label_argument], **batch}
+    return packed_call(model, batch, (), kwargs, ignore_index=ignore_index, chunked=chunked)
 
 
 def packed_call(
@@ -89,28 +86,51 @@ def packed_call(
     kwargs: dict[str, Any],
     *,
     ignore_index: int,
-    chunked: Any = None,
-    head: Any = None,
-    label_argument: str | None = None,
+    chunked: ChunkedForward | None,
 ) -> contextlib.AbstractContextManager[dict[str, Any]]:
     """Gives the ``kwargs`` for one ``model(*args, **kwargs)`` inside, in which ``batch``'s documents stay apart."""
 
+    is_traced = torch.compiler.is_compiling()
+
     @contextlib.contextmanager
     def context() -> Iterator[dict[str, Any]]:
-        documents, base = find_documents(batch, ignore_index), base_model(model)
+        base = base_model(model)
+        is_long = not is_traced and _is_long_and_unpacked(model, batch, kwargs)
+        documents = find_documents(batch, ignore_index, unpacked=is_long)
         if documents is not None and getattr(getattr(base, "config", None), "is_encoder_decoder", False):
             if documents.shares_rows:
                 raise _refusal(type(base).__name__, "it has an encoder and a decoder")
         elif documents is not None:
-            layer = head if chunked is None else head_at(chunked.model, chunked.paths[0])
-            call, inputs = ModelCall(model, layer, label_argument), as_inputs(args, kwargs)
-            if (plan := _plan_for(call, batch, inputs, documents)) is not None:
+            call, inputs = ModelCall(model, chunked), as_inputs(args, kwargs)
+            plan = _plan_for(call, batch, inputs, documents)
+            if plan is not None and (plan == Plan(masks=True) or documents.shares_rows or not is_long):
                 with call.applying(plan, documents, inputs) as given:
                     yield as_arguments(given)[1]
                 return
         yield kwargs
 
     return _Untraced(context)
+
+
+def _is_long_and_unpacked(model: nn.Module, batch: Mapping[str, Any], kwargs: dict[str, Any]) -> bool:
+    """Whether these are long rows of text with one document each, which are to take the way of packed rows.
+
+    Padding, a sliding window or eager attention would make a sequence × sequence array for them too.
+    """
+    ids, base = kwargs.get("input_ids"), base_model(model)
+    if batch.get("position_ids") is not None or not isinstance(ids, Tensor) or ids.shape[-1] < _LONG_ROW:
+        return False
+    if any(
+        isinstance(v, Tensor) and name not in ("input_ids", "attention_mask", *LABELS) for name, v in kwargs.items()
+    ):
+        return False
+    is_compiled = any(type(part).__name__ == "OptimizedModule" for part in model.modules())  # keep its graph whole
+    has_mask = bool(inner_models(base)) and attention_implementation(base.config) in ("sdpa", "eager")
+    return has_mask and not is_compiled and not _communicates(model)
+
+
+def _communicates(model: nn.Module) -> bool:
+    return is_sharded(model) or any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules())
 
 
 def packed_hidden_states(
@@ -127,10 +147,13 @@ def packed_hidden_states(
 def _plan_for(call: Call, batch: Mapping[str, Any], inputs: Inputs, documents: Documents) -> Plan | None:
     """None if the call is right as it is."""
     # All ranks reach the trial together only if it depends on the batch's keys, and not on its values.
-    communicates = is_sharded(call.model) or isinstance(call.model, nn.parallel.DistributedDataParallel)
-    if communicates and batch.get("position_ids") is None:
+    if batch.get("position_ids") is None and _communicates(call.model):
         raise ValueError("A sharded model needs position_ids in packed batches. A numbered attention_mask will not do.")
-    key = (type(call), *(attention_implementation(part.config) for part in call.pretrained))
+    key = (
+        type(call),
+        getattr(call, "chunked", None) is None,
+        *(attention_implementation(part.config) for part in call.pretrained),
+    )
     with _trial_lock:
         outcomes = _outcomes.setdefault(call.owner, {})
         if key not in outcomes:
@@ -140,14 +163,20 @@ def _plan_for(call: Call, batch: Mapping[str, Any], inputs: Inputs, documents: D
         if documents.shares_rows:
             raise _refusal(call.name, outcome.failure)
         return None
-    if outcome.plan.apart and documents.shares_rows and not outcome.is_reported:
+    if (outcome.plan.apart or outcome.failure) and documents.shares_rows and not outcome.is_reported:
         outcome.is_reported = True
-        warnings.warn(
+        apart = (
             f"{call.name} would let the documents of a packed row affect each other (through a convolution, a "
             "recurrence, or attention that ignores position_ids), so each runs as a row of its own. The results are "
-            f"right, but a step makes several calls. To avoid that: {_WAYS_OUT[0].lower()}{_WAYS_OUT[1:]}",
-            stacklevel=1,
+            "right, but a step makes several calls."
         )
+        unchecked = (
+            f"Cannot check that {call.name} keeps packed documents apart: {outcome.failure}. It gets the rows as they "
+            "are, and has to do that itself, by position_ids."
+        )
+        warnings.warn(f"{unchecked if outcome.failure else apart} {_WAYS_OUT}", stacklevel=1)
+    if outcome.failure:
+        return None
     is_plain = not (documents.shares_rows or documents.has_padding or outcome.plan.masks or is_sharded(call.model))
     return None if outcome.plan.apart and is_plain else outcome.plan
 

@@ -17,11 +17,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from lit_chunkce._compat.modules import has_values, may_be_state
-from lit_chunkce.backbone.chunks import as_one_row, token_shape
+from lit_chunkce._compat.capture import has_values
+from lit_chunkce._compat.modules import may_be_state
+from lit_chunkce.backbone.chunks import as_one_row, token_shape, trainable_tensors
 
 ROUTING = frozenset({"topk", "sort", "argsort", "argmax", "one_hot", "bincount", "gumbel_softmax"})
 _MIXING = frozenset({"softmax", "scaled_dot_product_attention", "multi_head_attention_forward", "cumsum"})
@@ -31,10 +32,17 @@ _ROWS, _LENGTH = 2, 7
 
 @dataclass(frozen=True)
 class Verdict:
-    """``reason`` says why a part is left whole, or is None. ``growth`` is what it saves, in multiples of its input."""
+    """What a trial found.
+
+    Attributes:
+        reason: Why the part is left whole, or None.
+        growth: What the part saves for backward, in multiples of its input.
+        is_for_now: The reason is how its parameters are held at the moment, and not what it computes.
+    """
 
     reason: str | None
     growth: float = 0.0
+    is_for_now: bool = False
 
 
 class Watcher(TorchFunctionMode):
@@ -66,7 +74,7 @@ def try_part(twin: nn.Module, function: Callable[..., Any], like: Sequence[Tenso
         leading = (_ROWS, _LENGTH) if like[0].ndim > 2 else (_ROWS * _LENGTH,)
         inputs = [hidden.new_empty((*leading, *hidden.shape[len(leading) :])).normal_() for hidden in like]
         try:
-            verdict = _try_structure(twin.train(), function, inputs)
+            verdict = _try_structure(_in_mode(twin, training=True), function, inputs)
             if verdict.reason is None and has_values(inputs[0]):
                 with torch.no_grad():
                     return Verdict(_try_values(twin, function, inputs), verdict.growth)
@@ -75,6 +83,13 @@ def try_part(twin: nn.Module, function: Callable[..., Any], like: Sequence[Tenso
         except Exception as error:
             return Verdict(f"it fails on {_ROWS * _LENGTH} tokens ({type(error).__name__})")
     return verdict
+
+
+def _in_mode(twin: nn.Module, training: bool) -> nn.Module:
+    """By the flags alone: some adapters merge into their weights in ``train(False)``, and the weights are shared."""
+    for part in twin.modules():
+        part.training = training
+    return twin
 
 
 def _try_structure(twin: nn.Module, function: Callable[..., Any], inputs: list[Tensor]) -> Verdict:
@@ -98,7 +113,7 @@ def _try_structure(twin: nn.Module, function: Callable[..., Any], inputs: list[T
         return Verdict("it does not return one tensor with a row for each token")
     if any(size % leading.numel() for size in watcher.draws):
         return Verdict("its tokens share random draws")
-    if not _leaves(output) <= {id(tensor) for tensor in (*leaves, *twin.parameters())}:
+    if _reaches_others(output, [*leaves, *trainable_tensors(twin)]):
         return Verdict("it uses trainable tensors that are not its parameters")
     del output
     now = dict(twin.named_buffers())
@@ -108,14 +123,16 @@ def _try_structure(twin: nn.Module, function: Callable[..., Any], inputs: list[T
     return Verdict(None, sum(tensor.nbytes for tensor in saved.values()) / inputs[0].nbytes)
 
 
-def _leaves(output: Tensor) -> set[int]:
-    """The ids of the tensors that backward from ``output`` would give a gradient."""
-    seen, waiting = set(), [output.grad_fn]
+def _reaches_others(output: Tensor, known: list[Tensor]) -> bool:
+    """Whether backward from ``output`` would give a gradient to anything but the ``known`` tensors."""
+    seen, waiting = {get_gradient_edge(tensor).node for tensor in known}, [output.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
+            if not node.next_functions:
+                return True
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return False
 
 
 def _try_values(twin: nn.Module, function: Callable[..., Tensor], inputs: list[Tensor]) -> str | None:
@@ -126,7 +143,7 @@ def _try_values(twin: nn.Module, function: Callable[..., Tensor], inputs: list[T
     is_nan = function(*poisoned).isnan().reshape(_ROWS * _LENGTH, -1).any(1)
     if is_nan[:middle].any() or is_nan[middle + 1 :].any():
         return "it mixes tokens"
-    twin.eval()
+    _in_mode(twin, training=False)
     whole = as_one_row(function(*inputs))
     pieces = zip(*(as_one_row(hidden).tensor_split([middle], dim) for hidden in inputs), strict=True)
     joined = torch.cat([function(*piece) for piece in pieces], dim)

@@ -5,7 +5,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Adam, Optimizer
 
-from lit_chunkce._compat.modules import has_values
+from lit_chunkce._compat.capture import has_values
 from lit_chunkce.ops.sharding import is_dtensor
 
 _SAMPLE = 4096  # weights looked at in each tensor
