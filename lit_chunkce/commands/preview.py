@@ -42,7 +42,9 @@ def main(arguments: list[str]) -> None:
             data.tokenizer = _model_tokenizer(config)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Source .*(time\(s\), first at|left out \d+ of)")  # printed below
-            data.setup()
+            data.setup("validate")  # which lays out the training rows too
+            if data.has_test_sources:  # without them the test stage only scores the other sources again
+                data.setup("test")
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -67,13 +69,10 @@ def _report(data: TextDataModule, rows: int, chars: int, colour: bool) -> Iterat
     yield f"Scored tokens are {_mark('marked like this', colour)}. ↵ is a line feed."
     splits: tuple[Literal["train", "val", "test"], ...] = ("train", "val", "test")
     seen = set()
-    for split in splits:
+    for split in splits if data.has_test_sources else splits[:2]:
         for layout in data.rows(split).layouts:
             is_new = layout.cache.folder not in seen or split == "train"
             seen.add(layout.cache.folder)
-            # Without test_sources the test stage scores the other sources, which were shown.
-            if split == "test" and not data.has_test_sources:
-                continue
             yield f"\n== {_printable(data.types[layout.type_id])} ({split}) =="
             yield _totals(layout, data, data.rows(split).packed)
             if is_new:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_chunkce.data.messages import TOOL_ROLES, Message
+from lit_chunkce.data.messages import TOOL_ROLES, Message, function_of
 from lit_chunkce.data.records import Record
 from lit_chunkce.data.template import (
     NEXT_PLACEHOLDER,
@@ -102,7 +102,7 @@ def _choose_spelling(
 ) -> tuple[Spelling, str | None]:
     """The spelling under which the template shows most, and the marked conversation's text under it."""
     structures = [
-        call["function"]["arguments"] for message in traced.messages for call in message.get("tool_calls", ())
+        function_of(call)["arguments"] for message in traced.messages for call in message.get("tool_calls", ())
     ]
     structures += [message["content"] for message in traced.messages]
     python_forms = [form for value in structures if not isinstance(value, str) and "'" in (form := repr(value))]

@@ -55,6 +55,8 @@ def _message(raw: Mapping[Any, Any], name: str, fields: Mapping[str, str]) -> Me
         calls = from_json(calls)
         calls = calls if isinstance(calls, list | tuple) else [calls]
         message["tool_calls"] = [_tool_call(call, name) for call in calls]
+        if not look_up(raw, "tool_calls"):
+            message["tool_calls"] = list(map(standard_call, message["tool_calls"]))
     if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
         content = "".join(check_text(part["text"], f"each part of {name}") for part in content)
     if role in TOOL_ROLES and content is not None and not isinstance(content, str):
@@ -82,15 +84,32 @@ def _role(given: str, name: str) -> str:
 
 
 def _tool_call(call: Any, name: str) -> dict[str, Any]:
-    """``{"type": "function", "function": {"name": ..., "arguments": {...}}}``, with the arguments decoded."""
-    function = call.get("function") or call if isinstance(call, Mapping) else None
+    """The call in the shape that it was given in, with its arguments decoded."""
+    function = function_of(call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError(f'{name}: expected a tool call such as {{"name": ..., "arguments": ...}}, got {show(call)}')
     arguments = from_json(function.get("arguments", function.get("parameters")) or {})
     if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
         raise ValueError(f"{name}: the arguments of {function['name']!r} are not valid JSON: {arguments[:60]!r}")
-    outer = {key: item for key, item in call.items() if item is not None and (function is not call or key == "id")}
-    return {"type": "function", **outer, "function": {"name": function["name"], "arguments": arguments}}
+    return with_function({key: item for key, item in call.items() if item is not None}, arguments=arguments)
+
+
+def function_of(call: Mapping[str, Any]) -> Any:
+    """The part of a tool call that has its name and arguments: its ``function``, or the call itself."""
+    return call.get("function") or call
+
+
+def with_function(call: Mapping[str, Any], **changes: Any) -> dict[str, Any]:
+    """A copy of a tool call with another name or other arguments."""
+    return {**call, "function": {**call["function"], **changes}} if call.get("function") else {**call, **changes}
+
+
+def standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool call in the shape that transformers documents."""
+    if call.get("function"):
+        return {"type": "function", **call}
+    function = {"name": call["name"], "arguments": call["arguments"]}
+    return {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": function}
 
 
 def from_json(value: Any) -> Any:

@@ -180,9 +180,10 @@ def read_arrow(path: Path) -> Located:
             if kind_of(path) is Kind.PARQUET:
                 table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 schema, batches = table.schema_arrow, table.iter_batches(_BATCH_ROWS, use_threads=False)
-            else:
-                if file.read(8) != b"ARROW1\0\0":  # Arrow's file format is its stream format after this mark
-                    file.seek(0)
+            elif file.peek(6)[:6] == b"ARROW1":
+                table = pyarrow.ipc.open_file(file)
+                schema, batches = table.schema, map(table.get_batch, range(table.num_record_batches))
+            else:  # Arrow's stream format, which datasets writes
                 batches = pyarrow.ipc.open_stream(file)
                 schema = batches.schema
             for number, row in enumerate(_rows(batches, datasets.Features.from_arrow_schema(schema)), 1):

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_chunkce.data.files import read_lines
-from lit_chunkce.data.messages import Message
+from lit_chunkce.data.messages import Message, function_of, standard_call, with_function
 from lit_chunkce.data.tokenizer import TokenizerView
 
 # What `_render_plainly` writes. It is saved with a tokenizer that had no template, so that prompts match training.
@@ -82,6 +82,7 @@ class Spelling(NamedTuple):
     content_as_parts: bool = False
     results_as_text: bool = False
     arguments_as_text: bool = False
+    standard_calls: bool = False
     other_empty: bool = False  # "" for a call that has no content, and the reverse
 
     def apply(self, message: Message) -> Message:
@@ -93,17 +94,19 @@ class Spelling(NamedTuple):
         if self.content_as_parts and isinstance(content, str):
             content = [{"type": "text", "text": content}]
         spelled = {key: value for key, value in message.items() if key != "weight"} | {"content": content}
-        if self.arguments_as_text and "tool_calls" in message:
-            spelled["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+        if "tool_calls" in message:
+            calls = map(standard_call, message["tool_calls"]) if self.standard_calls else message["tool_calls"]
+            spelled["tool_calls"] = list(map(_with_text_arguments, calls) if self.arguments_as_text else calls)
         return spelled
 
 
 def spellings(messages: list[Message]) -> Iterator[Spelling]:
     """The spellings that differ for these messages, the standard one first."""
     results = any(isinstance(message["content"], dict | list) for message in messages)
-    calls = any("tool_calls" in message for message in messages)
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    other_shape = any(call != standard_call(call) for call in calls)
     empty = any(map(_is_empty, messages))
-    choices = [sorted({False, differs}) for differs in (True, results, calls, empty)]
+    choices = [sorted({False, differs}) for differs in (True, results, bool(calls), other_shape, empty)]
     return itertools.starmap(Spelling, itertools.product(*choices))
 
 
@@ -112,9 +115,9 @@ def _is_empty(message: Message) -> bool:
 
 
 def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"]["arguments"]
+    arguments = function_of(call)["arguments"]
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": text}}
+    return with_function(call, arguments=text)
 
 
 @dataclass(frozen=True)

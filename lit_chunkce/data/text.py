@@ -170,7 +170,7 @@ class TextDataModule(LightningDataModule):
         for source in self._sources_for(stage):
             self._report(source)
         if not hasattr(self, "token_bytes"):
-            self.token_bytes = token_byte_table(self.tokenizer)
+            self.token_bytes = token_byte_table(self._view().original)
             self.vocab_size = len(self.token_bytes)
         if stage == "fit":
             if not self._train:

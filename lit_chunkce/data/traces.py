@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_chunkce.data.messages import REASONING, TOOL_ROLES, Message
+from lit_chunkce.data.messages import REASONING, TOOL_ROLES, Message, function_of, with_function
 from lit_chunkce.data.template import TAG
 
 _BOOKKEEPING = ("role", "content", "tool_calls", "weight", "id", "type", "tool_call_id", *REASONING)
@@ -51,7 +51,8 @@ class Traced:
         if "tool_calls" in message:
             trace = self._trace(f"the tool calls {owner}", turn)
             marked["tool_calls"] = [
-                {**call, "function": self._mark(call["function"], trace)} for call in message["tool_calls"]
+                with_function(call, **{key: self._mark(function_of(call)[key], trace) for key in ("name", "arguments")})
+                for call in message["tool_calls"]
             ]
         return marked
 

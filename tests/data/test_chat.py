@@ -234,6 +234,12 @@ def test_a_call_without_text_is_empty_as_the_template_wants(given, wanted, turns
     assert texts(turns(template, [CHAT[1], call({"port": "A"}, **given)])) == [CALL_TEXT + EOT]
 
 
+@pytest.mark.parametrize("read", ["c.function.", "c."])
+def test_a_flat_call_is_nested_only_for_a_template_that_needs_it(read, turns):
+    flat = {"role": "assistant", "tool_calls": [{"name": "tide", "arguments": '{"port": "A"}'}]}
+    assert texts(turns(WITH_CALLS.replace("c.function.", read), [CHAT[1], flat])) == [CALL_TEXT + EOT]
+
+
 def without(role):
     return CHATML.replace("in messages", f"in messages if m.role != '{role}'")
 
