@@ -25,7 +25,7 @@ KINDS = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "vision-language": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
-WORDS, MAX_PARAMETERS = 200, 12_000_000
+VOCAB, MAX_PARAMETERS = 200, 60_000_000
 _SIZES = {
     32: "hidden_size d_model n_embd embed_dim emb_dim dim embedding_size word_embed_proj_dim intermediate_size d_ff "
     "ffn_dim n_inner hidden_dim encoder_ffn_dim decoder_ffn_dim moe_intermediate_size ffn_hidden_size d_inner dff "
@@ -38,9 +38,43 @@ _SIZES = {
     "decoder_attention_heads attention_heads num_experts_per_tok moe_k moe_topk num_hidden_layers n_layer n_layers "
     "num_layers encoder_layers decoder_layers num_decoder_layers num_encoder_layers depth",
     1: "n_group topk_group",
-    WORDS: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
+    VOCAB: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 TINY = {name: size for size, names in _SIZES.items() for name in names.split()}
+
+
+# Sizes that a default config leaves open, or that must agree with the tiny ones.
+_UNSET = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1,
+          "num_experts": 4, "sliding_window": 8, "vocab_size": VOCAB, "n_group": 1, "topk_group": 1, "vocabulary_map": {"<image>": VOCAB - 1}}  # fmt: skip
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "n_mamba_heads": 4, "mamba_headdim": 16, "mamba_n_groups": 1}
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {
+    "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 8},
+    "gemma3n_text": {"intermediate_size": [32, 32], "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 4},
+    "xmod": {"default_language": "en_XX"},
+    "luke": {"entity_vocab_size": 10},
+    "roc_bert": {"pronunciation_vocab_size": 10, "shape_vocab_size": 10},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 32, "chunk_size": 8},
+    "t5_gemma_module": {"cross_attention_hidden_size": 32},
+    "musicgen_decoder": {"num_codebooks": 2},
+    "musicgen_melody_decoder": {"num_codebooks": 2},
+}  # fmt: skip
+
+
+def _fill_in(config: Any) -> None:
+    present = vars(config)
+    settings = {name: size for name, size in _UNSET.items() if name in present and present[name] is None}
+    settings |= {name: size for name, size in _MAMBA.items() if name in present}
+    for name, value in (settings | _OWN_SETTINGS.get(config.model_type, {})).items():
+        with contextlib.suppress(Exception):
+            setattr(config, name, value)
+    rope = present.get("rope_parameters")
+    if isinstance(rope, dict) and any(kind in config.model_type for kind in ("_vl", "glm4v", "glm_ocr", "omni")):
+        half = int(16 * rope.get("partial_rotary_factor", 1)) // 2  # multimodal positions share half of each head
+        rope["mrope_section"] = [half // 4, half // 4, half // 2]
+        if "head_dim" in present:
+            config.head_dim = 16
 
 
 def shrink(config: Any, keep_depth: bool) -> None:
@@ -51,10 +85,11 @@ def shrink(config: Any, keep_depth: bool) -> None:
                 shrink(value, keep_depth)
             elif name in TINY and type(value) is int and not (keep_depth and "layer" in name):
                 setattr(config, name, TINY[name])
-            elif name.endswith(("token_id", "token_index")) and type(value) is int and value >= WORDS:
-                setattr(config, name, 1 if "pad" in name else WORDS - 1)
+            elif name.endswith(("token_id", "token_index")) and type(value) is int and value >= VOCAB:
+                setattr(config, name, 1 if "pad" in name else VOCAB - 1)
             elif isinstance(value, list) and len(value) == depth and not keep_depth:
                 setattr(config, name, [value[0], value[-1]])
+    _fill_in(config)
     if hasattr(config, "qk_rope_head_dim"):
         for name, size in (("head_dim", 8), ("qk_head_dim", 16)):
             with contextlib.suppress(Exception):
@@ -88,8 +123,10 @@ def build(model_type: str, class_name: str, keep_depth: bool = False) -> torch.n
 def loss_and_gradients(model: torch.nn.Module) -> tuple[Any, dict[str, torch.Tensor]]:
     torch.manual_seed(1)
     # Labels other than the inputs: a tied head that does not shift would predict those, and leave only rounding.
-    input_ids, labels = torch.randint(3, WORDS - 10, (2, 2, 12))
+    input_ids, labels = torch.randint(3, VOCAB - 10, (2, 2, 12))
     labels[0, 3:6] = -100
+    if codebooks := getattr(model.config, "num_codebooks", 0) * model.config.model_type.startswith("musicgen"):
+        input_ids, labels = input_ids.repeat(codebooks, 1), torch.stack([labels, labels.flip(0)], -1)
     model.zero_grad()
     out = model(input_ids=input_ids, labels=labels)
     out.loss.backward()

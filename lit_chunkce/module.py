@@ -161,7 +161,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         elif isinstance(self.trainer.strategy, ModelParallelStrategy):
             clip_across_meshes(optimizer, gradient_clip_val)
         else:
-            self.trainer.strategy.model.clip_grad_norm_(gradient_clip_val)  # type: ignore[union-attr, operator]
+            self.trainer.strategy.model.clip_grad_norm_(gradient_clip_val)  # type: ignore[union-attr, operator, unused-ignore]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION

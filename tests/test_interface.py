@@ -3,12 +3,14 @@
 After adding to the interface: python -m tests.test_interface > tests/interface.txt
 """
 
+import doctest
 import inspect
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
-from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning import Callback, Fabric, LightningDataModule, LightningModule, Trainer
 
 import lit_chunkce as lc
 
@@ -19,7 +21,7 @@ def signature(function):
 
 
 def is_ours(value):
-    return getattr(value, "__module__", "").startswith("lit_chunkce")
+    return str(getattr(value, "__module__", "")).startswith("lit_chunkce")
 
 
 def describe():
@@ -39,6 +41,43 @@ def describe():
 
 def test_the_signatures_are_those_released():
     assert list(describe()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
+
+
+def parameters_by_name(lines):
+    found, owner = {}, ""
+    for line in lines:
+        name, _, rest = line.strip().removeprefix("class ").partition("(")
+        owner = owner if line.startswith(" ") else name
+        found[owner, name] = list(inspect.signature(eval(f"lambda {rest[:-1]}: 0")).parameters.values())
+    return found
+
+
+def test_every_call_of_release_0_1_0_still_binds():
+    released = parameters_by_name((Path(__file__).parent / "stored/interface-0.1.0.txt").read_text().splitlines())
+    current = parameters_by_name(describe())
+    for name, old in released.items():
+        by_position = [p for p in old if p.kind is p.POSITIONAL_OR_KEYWORD]
+        assert current[name][: len(by_position)] == by_position, name
+        assert all(p in current[name] for p in old), name
+        assert all(p in old or p.default is not p.empty for p in current[name]), name
+
+
+def test_public_names_are_documented_and_their_examples_run():
+    runner, globs = doctest.DocTestRunner(), {"torch": torch, "Trainer": Trainer, "Fabric": Fabric}
+    globs |= {name: getattr(lc, name) for name in lc.__all__}
+    for name in lc.__all__:
+        value = getattr(lc, name)
+        text, takes = value.__doc__ or "", is_ours(value) and not inspect.isclass(value) and signature(value) != "()"
+        assert text, name
+        if takes:
+            assert "Args:" in text, name
+            assert "Returns:" in text or "Yields:" in text or inspect.signature(value).return_annotation is None, name
+            assert inspect.signature(value).return_annotation is not Any, name
+        module = vars(inspect.getmodule(value))
+        for test in doctest.DocTestFinder().find(value, name, globs={**module, **globs}):
+            runner.run(test)
+    assert runner.failures == 0
+    assert runner.tries > 20
 
 
 def test_the_logged_keys_are_those_released():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import inside_autograd_function, remove_pre_hook
+from lit_chunkce._untraced import untraced_frame
 from lit_chunkce._validation import check_integer
 from lit_chunkce.heads.call import ModelRequest
 from lit_chunkce.heads.capture.expression import compute, flat, grid, sources, with_options
@@ -211,7 +212,7 @@ def require_chunked(model: nn.Module) -> ChunkedForward:
     return forward
 
 
-@torch.compiler.disable(recursive=False)
+@untraced_frame
 def ask(model: nn.Module, chunked: ChunkedForward, asked: ModelRequest, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call the model, through its wrappers, and have its head answer this request. ``kwargs`` hold the labels."""
     if all(kwargs.get(name) is None for name in ("labels", "shift_labels", chunked.label_argument) if name):

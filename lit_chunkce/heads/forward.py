@@ -1,6 +1,7 @@
 """The ``forward`` that ``chunk_head`` puts on a model, and the way that a request takes to it through any wrappers."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_values
+from lit_chunkce._untraced import untraced, untraced_context, untraced_frame
 from lit_chunkce.heads.call import ModelCall, ModelRequest
 from lit_chunkce.heads.capture.heads import lazy_heads
-from lit_chunkce.heads.capture.routing import overriding, untraced_context
+from lit_chunkce.heads.capture.routing import overriding
 from lit_chunkce.heads.conventions import Conventions, Handover, Repeat, Route
 from lit_chunkce.heads.errors import HeadNotUsed
 from lit_chunkce.heads.find import Paths, Ties, check_ties, is_surely_head, output_width, part_at
@@ -116,14 +118,14 @@ class ChunkedForward:
             self._warn_once("logits", self._logits_warning())
         return self.__wrapped__(*args, **kwargs)
 
-    @torch.compiler.disable(recursive=False)
+    @untraced_frame
     def _with_labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         asked = _ASKED.get()
         if asked is not None and asked[0] is self.model:
             return asked[1](self.__wrapped__, args, kwargs)
         return self.score(None, self.__wrapped__, args, kwargs)
 
-    @torch.compiler.disable(recursive=False)  # the model's own forward is still compiled
+    @untraced_frame  # the model's own forward is still compiled
     def score(self, asked: ModelRequest | None, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call ``forward`` with lazy logits. A first call is repeated if it shows a wrong guess about the model."""
         refusal: ValueError | None = None
@@ -146,7 +148,7 @@ class ChunkedForward:
             if random_state is not None:
                 random_state()
 
-    @torch.compiler.disable
+    @untraced
     def _begin(
         self, asked: ModelRequest | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[ModelCall, Any, Any]:
@@ -172,7 +174,7 @@ class ChunkedForward:
             )
         return ModelCall(type(self.model).__name__, asked, handover), args, kwargs
 
-    @torch.compiler.disable
+    @untraced
     def _end(
         self, call: ModelCall, output: Any, paths: Paths, used: list[str], direct: bool, args: Any, kwargs: Any
     ) -> Any:
@@ -237,11 +239,7 @@ def routed_to(core: nn.Module, handler: Forward) -> Iterator[None]:
     installed, own_forward = installed_forward(core), core.forward
     before = _ASKED.get()
 
-    @torch.compiler.disable(recursive=False)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        with overriding(core, forward=own_forward):
-            return handler(own_forward, args, kwargs)
-
+    forward = functools.partial(_handled, core, own_forward, handler)
     try:
         _ASKED.set((core, handler))
         with contextlib.nullcontext() if installed and installed.active else overriding(core, forward=forward):
@@ -250,11 +248,17 @@ def routed_to(core: nn.Module, handler: Forward) -> Iterator[None]:
         _ASKED.set(before)
 
 
+@untraced_frame
+def _handled(core: nn.Module, own_forward: Forward, handler: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with overriding(core, forward=own_forward):  # the model may call or inspect its own forward
+        return handler(own_forward, args, kwargs)
+
+
 def _widened(value: Any) -> Any:
     return value.long() if isinstance(value, Tensor) and value.dtype in WIDE_UNSIGNED else value
 
 
-@torch.compiler.disable
+@untraced
 def _random_state(model: nn.Module) -> Callable[[], None]:
     """A function that puts the generators back, so that a repeated call draws the dropout of a single one."""
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
@@ -265,7 +269,7 @@ def _random_state(model: nn.Module) -> Callable[[], None]:
     )
     on_cpu, on_device = torch.get_rng_state(), None if backend is None else backend.get_rng_state(device)
 
-    @torch.compiler.disable
+    @untraced
     def restore() -> None:
         torch.set_rng_state(on_cpu)
         if backend is not None:

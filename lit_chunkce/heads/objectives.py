@@ -9,6 +9,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce._untraced import untraced_frame
 from lit_chunkce.heads.api import ask, find_chunked, require_chunked
 from lit_chunkce.heads.call import ModelRequest, Teacher, TokenData
 from lit_chunkce.heads.capture.routing import without_dropout
@@ -66,7 +67,7 @@ def model_logprobs(
     chunked = require_chunked(model)
     request = Request("logprobs", chunked.options, temperature=temperature, banned=banned, entropy=bool(return_entropy))
     out = ask(model, chunked, ModelRequest(request), args, kwargs)
-    return (out.logprobs, out.entropy) if return_entropy else out.logprobs  # type: ignore[no-any-return]
+    return (out.logprobs, out.entropy) if return_entropy else out.logprobs
 
 
 def model_distillation(
@@ -119,7 +120,7 @@ def teacher_forward(teacher: nn.Module, student: ChunkedForward | None) -> Chunk
     return chunked
 
 
-@torch.compiler.disable(recursive=False)
+@untraced_frame
 def capture_teacher(teacher: nn.Module, chunked: ChunkedForward, args: Any, kwargs: dict[str, Any]) -> Teacher:
     """Run a teacher up to its logits."""
     asked = ModelRequest(Request("capture", chunked.options), copy_weights=is_under_fsdp(teacher))

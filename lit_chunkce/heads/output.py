@@ -76,7 +76,7 @@ class ChunkedLoss(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = Tensor.__torch_function__(func, (Tensor,), args, kwargs)
+        result = Tensor.__torch_function__(func, (Tensor,), args, kwargs)  # type: ignore[no-untyped-call]
         # Wrappers cast and clone a model's output. Any other result is a plain tensor.
         if func in (Tensor.to, Tensor.float, Tensor.clone) and isinstance(args[0], cls) and result is not args[0]:
             return cls.of(result, args[0].stats, args[0].total_weight)
@@ -119,8 +119,9 @@ class OutputStats(TokenStats, Mapping[str, Any]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), dict(args[0])
-        super().__init__(*args, **kwargs)
+            super().__init__(**args[0])
+        else:
+            super().__init__(*args, **kwargs)
         if isinstance(self.predictions, np.ndarray):
             # Batches of different lengths were padded with -100, which as a bool is true.
             self.mask = self.mask & (self.predictions >= 0)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from lit_chunkce._compat.capture import has_values, version_of
 from lit_chunkce.heads.capture.expression import Expression, Opaque, Source, compute, constants, flat, sources
 from lit_chunkce.ops import checks
-from lit_chunkce.ops.engine.plan import DEVICES
+from lit_chunkce.ops.engine.device import DEVICES
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.options import LossOptions, budget_bytes
 from lit_chunkce.ops.request import Head, Request, Result, Targets

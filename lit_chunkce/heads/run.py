@@ -6,6 +6,8 @@
 3. If the whole folds into a ``Head``, the fast pass takes it. Anything else is recomputed a chunk at a time.
 """
 
+import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from lit_chunkce._compat.capture import (
     shallow_copy,
     version_of,
 )
+from lit_chunkce._untraced import untraced
 from lit_chunkce.heads.capture.expression import (
     Expression,
     HeadCall,
@@ -80,7 +83,6 @@ def run_head(
         raise unsupported(name, "its head is wrapped for activation checkpointing, which chunking replaces. Unwrap it.")
     own_forward, runs = core.forward, []
 
-    @torch.compiler.disable
     def forward(hidden: Tensor) -> Tensor:
         opened = _open(name, core, own_forward, hidden, call)
         whole = substitute(logits, lambda source: opened if source is call else source)
@@ -92,7 +94,11 @@ def run_head(
     with (
         call.autocast(),
         overriding(head, **{FORWARD_HOOKS: _only_looking(name, head)}),
-        overriding(core, forward=forward, **{FORWARD_HOOKS: None if head is core else _only_looking(name, core)}),
+        overriding(
+            core,
+            forward=functools.partial(_call_untraced, forward),
+            **{FORWARD_HOOKS: None if head is core else _only_looking(name, core)},
+        ),
     ):
         output = plain_type(head).__call__(head, call.hidden)
     call.state.accept()
@@ -100,6 +106,12 @@ def run_head(
         raise unsupported(name, "calling its head does not run the head's forward once. Name a later layer with head=.")
     run, replicated = runs[0]
     return run._replace(result=_unpack(_first_copy(output) if replicated else output, run.result))
+
+
+@untraced
+def _call_untraced(function: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """A head that was compiled on its own turns the compiler on again."""
+    return function(hidden)
 
 
 def _open(name: str, core: Any, forward: Callable[..., Any], hidden: Tensor, call: HeadCall) -> Expression:
@@ -185,7 +197,7 @@ def _only_looking(name: str, module: nn.Module) -> dict[int, Callable[..., Any]]
     def lays_out(hook: Any) -> bool:  # PyTorch's sharding casts and redistributes the output
         return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed")
 
-    return {key: hook if lays_out(hook) else guarded(hook) for key, hook in forward_hooks(module).items()}
+    return OrderedDict((key, hook if lays_out(hook) else guarded(hook)) for key, hook in forward_hooks(module).items())
 
 
 def _is_alias(returned: Any, output: Tensor) -> bool:

@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import is_idle_fsdp2_unit, slots
+from lit_chunkce._untraced import untraced
 from lit_chunkce._validation import check_integer
 from lit_chunkce.heads import api
 from lit_chunkce.heads.call import ModelRequest, Teacher, TokenData
@@ -237,7 +238,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
             banned=banned,
         )
         out = self._answer(as_mapping(batch), ModelRequest(request))
-        return (out.logprobs, out.entropy) if return_entropy else out.logprobs  # type: ignore[no-any-return]
+        return (out.logprobs, out.entropy) if return_entropy else out.logprobs
 
     def top_logprobs(
         self, batch: Any, k: int, *, temperature: float = 1.0, banned: Tensor | None = None
@@ -424,7 +425,7 @@ class ChunkedLMMixin(_Base):  # type: ignore[valid-type, misc]
             record.head = HeadInfo(scoring.own_head(self, self._head[0]))
         return record.head
 
-    @torch.compiler.disable
+    @untraced
     def _chunked_forward(self, model: nn.Module) -> ChunkedForward:
         """The head is found once. What ``chunk_head`` was told holds, unless the module says otherwise."""
         installed, head = api.find_chunked(model), self._head[0]

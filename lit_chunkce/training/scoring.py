@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_hooks
+from lit_chunkce._untraced import untraced, untraced_frame
 from lit_chunkce.backbone.packing import packed_call, packed_hidden_states
 from lit_chunkce.heads.call import ModelCall, ModelRequest, output_of
 from lit_chunkce.heads.capture.heads import lazy_heads
@@ -109,6 +110,7 @@ def score_hidden_states(
             f"{type(module).__name__}.hidden_states gave shape {tuple(hidden.shape)} "
             f"for labels of {tuple(given.shape)}."
         )
+    head: Any
     head, request = part_at(module, info.name), asked.request
     info.vocab_size = output_width(head)
     simple = asked.teacher is None and request.mode in ("loss", "logprobs")
@@ -136,7 +138,7 @@ def _is_bare(head: nn.Module | Tensor) -> bool:
     return type(head) is nn.Linear and not has_hooks(head) and "forward" not in head.__dict__ and _is_bare(head.weight)
 
 
-@torch.compiler.disable(reason="only a plain nn.Linear without hooks, or a bare weight, can be compiled with its loss")
+@untraced
 def _score_through_head(
     module: nn.Module, info: HeadInfo, hidden: Tensor, labels: Tensor, needs_shift: bool, asked: ModelRequest
 ) -> Any:
@@ -170,7 +172,7 @@ def own_head(module: nn.Module, head: HeadLike | None) -> str:
     return paths[0]
 
 
-@torch.compiler.disable(recursive=False)
+@untraced_frame
 def inside_own_forward(module: nn.Module, function: Callable[[], Any]) -> Any:
     """If FSDP2 shards the LightningModule itself, its parameters are whole only inside its forward."""
     own_forward = module.forward

@@ -1,10 +1,12 @@
 """Calls that once trained the wrong thing without a word. Each is now the plain model's result, or says why not."""
 
 import copy
+import gc
 import pickle
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import lightning
@@ -470,3 +472,32 @@ def test_a_subclass_compiles_to_one_graph(tied):
     assert all("lit_chunkce" in graph.code and "tanh" in graph.code for graph in graphs)
     step = torch.compile(Subclassed().training_step, fullgraph=True, backend="aot_eager")
     assert step(batches[0]).requires_grad
+
+
+@pytest.mark.parametrize("through_module", [False, True])
+@pytest.mark.parametrize("make", [Plain, toys.tiny_llama, lambda: Plain(head=Opaque()), lambda: Plain(head=mlp())])
+def test_nothing_of_a_step_waits_for_the_garbage_collector(make, through_module):
+    model, batch, references = make(), make_batch(), []
+    module = lc.ChunkedLMModule(model if through_module else lc.chunk_head(model))
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: references.append(weakref.ref(inputs[0])))
+    gc.disable()
+    try:
+        for _ in range(2):
+            (module.training_step(batch) if through_module else loss_of(model, batch)).backward()
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_compiled_peft_model_after_a_plain_call():
+    model = peft.get_peft_model(toys.tiny_llama(), peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+    batch, graphs = make_batch(13), []
+    expected = gradients(model, lc.ChunkedLMModule(model).chunked_loss(batch).loss)
+    torch.compiler.reset()
+    module = lc.ChunkedLMModule(torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph))
+    counts = []
+    for _ in range(3):
+        assert_close(gradients(model, module.chunked_loss(batch).loss), expected)
+        counts.append(len(graphs))
+    assert counts[1] == counts[2]
+    assert any("scaled_dot_product" in graph.code for graph in graphs)

@@ -113,14 +113,7 @@ def constants(expression: Expression) -> list[Tensor]:
 
 def substitute(expression: Expression, change: Callable[[Any], Expression]) -> Expression:
     """The expression with ``change`` of each source."""
-    changed = {source: change(source) for source in sources(expression)}
-
-    def rebuilt(node: Any) -> Any:
-        if isinstance(node, Step):
-            return replace(node, args=tuple(map(rebuilt, node.args)))
-        return changed[node] if isinstance(node, Source) else node
-
-    return rebuilt(expression)  # type: ignore[no-any-return]
+    return _rebuilt(expression, {source: change(source) for source in sources(expression)})  # type: ignore[no-any-return]
 
 
 def at_rows(expression: Expression, rows: Tensor) -> Expression:
@@ -204,6 +197,12 @@ def _call_opaque(source: Opaque, hidden: Tensor, swap: Swap) -> Tensor:
     if logits.shape[-1] != source.vocab:
         raise ValueError(f"The head gave {logits.shape[-1]} logits a token, not {source.vocab}. Set its out_features.")
     return flat(logits)[: len(hidden)] if missing else flat(logits)
+
+
+def _rebuilt(node: Any, changed: dict[Source, Expression]) -> Any:
+    if isinstance(node, Step):
+        return replace(node, args=tuple(_rebuilt(arg, changed) for arg in node.args))
+    return changed[node] if isinstance(node, Source) else node
 
 
 def _versions(node: Expression) -> list[int | None]:

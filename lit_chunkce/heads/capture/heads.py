@@ -7,14 +7,14 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_hooks, held_tensors
+from lit_chunkce._untraced import untraced, untraced_context
 from lit_chunkce.heads.capture.expression import HeadCall, Source, autocast_dtype
 from lit_chunkce.heads.capture.logits import LazyLogits, Reader
 from lit_chunkce.heads.capture.products import HeadWeight, lazy
-from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type, untraced_context
+from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type
 from lit_chunkce.heads.errors import HeadNotUsed, unsupported
 from lit_chunkce.heads.find import head_at, output_width, part_at, unwrap
 
@@ -62,7 +62,7 @@ class DeferredHead:
         self.module, self.name, self.on_use = module, name, on_use
         self.state: HeadState | None = None
 
-    @torch.compiler.disable
+    @untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden, *extra = *args, *kwargs.values()
         if extra or not isinstance(hidden, Tensor) or isinstance(hidden, LazyLogits):

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lit_chunkce._compat.capture import inside_autograd_function, tensor_without_data
+from lit_chunkce._untraced import untraced
 from lit_chunkce.heads.capture.expression import HeadCall, Step, keep_vocab, sources
 from lit_chunkce.heads.capture.view import View, join_views
 from lit_chunkce.heads.errors import unsupported
@@ -28,7 +29,10 @@ class Reader(Protocol):
     differentiates: bool  # gradients were on when the call began
     in_function: bool  # the call began inside an autograd.Function
 
-    def cross_entropy(self, view: View, target: Tensor, **arguments: Any) -> Tensor: ...
+    @property
+    def cross_entropy(self) -> Callable[..., Tensor]:
+        """Takes the view, the target, and the keywords of ``F.cross_entropy``."""
+
     def label_logprobs(self, view: View, labels: Tensor) -> Tensor: ...
     def logsumexp(self, view: View) -> Tensor: ...
     def argmax(self, view: View) -> Tensor: ...
@@ -57,14 +61,14 @@ class LazyLogits(Tensor):
         return None
 
     @classmethod
-    @torch.compiler.disable
+    @untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", repr(func))
         attribute = func.__self__.__name__ if name == "__get__" else None
         if attribute in _DEVICE_ATTRIBUTES:
             return getattr(torch.empty(0, device=args[0].view_.device), attribute)
         if name in _METADATA or (attribute is not None and attribute not in _DATA_ATTRIBUTES):
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return _dispatch(attribute or name, tuple(args), dict(kwargs or {}))
 
     @classmethod

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lit_chunkce._compat.capture import has_values, inside_autograd_function, tensor_without_data
+from lit_chunkce._untraced import untraced
 from lit_chunkce.heads.capture.expression import Product, Source, autocast_dtype
 from lit_chunkce.heads.capture.logits import LazyLogits, Reader
 from lit_chunkce.heads.capture.view import View
@@ -69,25 +70,18 @@ class HeadWeight(Tensor):
         self.in_function = inside_autograd_function()
 
     @classmethod
-    @torch.compiler.disable
+    @untraced
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         seen: list[HeadWeight] = []
 
-        def real(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(real, value))
-            if isinstance(value, HeadWeight):
-                seen.append(value)
-                return value.matrix
-            return value
-
-        args, kwargs = real(tuple(args)), {name: real(value) for name, value in (kwargs or {}).items()}
+        args, kwargs = _real(tuple(args), seen), {name: _real(value, seen) for name, value in (kwargs or {}).items()}
         if inside_autograd_function() and not seen[0].in_function:  # autograd does not know that the two are one
             cls.__torch_dispatch__("an autograd.Function", types)
         found = _as_product(func, args, kwargs)
-        for weight in seen if found is not None else ():
-            used = found.vocab == weight.vocab and weight.matrix is not found.hidden
-            if used and (logits := weight.on_use(found)) is not None:
+        for weight in seen:
+            if found is None or found.vocab != weight.vocab or weight.matrix is found.hidden:
+                continue
+            if (logits := weight.on_use(found)) is not None:
                 return logits
         result = func(*args, **kwargs)
         is_matrix = isinstance(result, Tensor) and result.ndim == 2 and seen[0].vocab in result.shape
@@ -97,6 +91,16 @@ class HeadWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise unsupported("this model", f"it hands its head's weight to {func}. Make the head an nn.Linear of its own.")
+
+
+def _real(value: Any, seen: list[HeadWeight]) -> Any:
+    """The argument with the real matrix in place of each ``HeadWeight``, which is added to ``seen``."""
+    if type(value) in (list, tuple):
+        return type(value)([_real(item, seen) for item in value])
+    if isinstance(value, HeadWeight):
+        seen.append(value)
+        return value.matrix
+    return value
 
 
 def _as_product(func: Any, args: Any, kwargs: dict[str, Any]) -> Product | None:

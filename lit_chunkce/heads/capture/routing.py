@@ -5,20 +5,16 @@ threads find nothing there, and get the module as it is. Its parameters, childre
 and a copy or a pickle made meanwhile has the original class.
 """
 
-import contextlib
-import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
-import torch
 from torch import nn
 
-Parameters = ParamSpec("Parameters")
-Yielded = TypeVar("Yielded")
+from lit_chunkce._untraced import untraced, untraced_context, untraced_frame
 
 _OVERRIDES: ContextVar[Mapping[tuple[int, str], Any]] = ContextVar("overrides", default=MappingProxyType({}))
 _lock = threading.RLock()
@@ -33,7 +29,7 @@ class _Attribute:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    @torch.compiler.disable
+    @untraced
     def __get__(self, module: Any, owner: Any) -> Any:
         if module is None:
             return getattr(owner._plain_type, self.name)
@@ -58,7 +54,7 @@ class _Routed:
     def __init_subclass__(cls) -> None:
         """The module's own class must not take this subclass for a new kind of model."""
 
-    @torch.compiler.disable(recursive=False)
+    @untraced_frame
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = _OVERRIDES.get().get((id(self), "__call__"))
         return plain_type(self).__call__(self, *args, **kwargs) if call is None else call(*args, **kwargs)
@@ -67,28 +63,7 @@ class _Routed:
         return object.__new__, (plain_type(self),), self.__getstate__()
 
 
-class _Untraced(Generic[Yielded]):
-    def __init__(self, context: contextlib.AbstractContextManager[Yielded]) -> None:
-        self._context = context
-
-    @torch.compiler.disable
-    def __enter__(self) -> Yielded:
-        return self._context.__enter__()
-
-    @torch.compiler.disable
-    def __exit__(self, *error: Any) -> bool | None:
-        return self._context.__exit__(*error)
-
-
-def untraced_context(
-    function: Callable[Parameters, Iterator[Yielded]],
-) -> Callable[Parameters, contextlib.AbstractContextManager[Yielded]]:
-    """``contextlib.contextmanager``, with ``torch.compile`` kept out of entering and leaving, but not of the block."""
-    make = contextlib.contextmanager(function)
-    return torch.compiler.disable(functools.wraps(function)(lambda *args, **kwargs: _Untraced(make(*args, **kwargs))))  # type: ignore[no-any-return]
-
-
-@torch.compiler.disable
+@untraced
 def plain_type(module: Any) -> Any:
     """The module's class, as it is outside ``overriding``."""
     return vars(type(module)).get("_plain_type", type(module))
