@@ -33,7 +33,7 @@ MARKER = re.compile(r"<\|[\w▁]+\|>|<｜[^<>\s]+｜>|<\|\w+>|<\w+\|>|<(?:start|
 # As in real tokenizers, these are tokens, and end no turn.
 ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>", "</assistant>"]
 WORD = re.compile(r"zq(?:(?!zq)[a-z])+")
-PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
+PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "zqdetail"}}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "zqtool", "parameters": PARAMETERS}}]
 
 

@@ -131,7 +131,7 @@ def _is_plain_case(messages: list[Message], turns: dict[int, Turn], whole: str, 
         before = str(messages[turn - 1]["content"] or "").strip() if turn else ""
         if not whole.startswith(found.prompt + found.completion) or (before and before in found.completion):
             return False
-    return all(mark in marked for trace in traced.traces for mark in trace.marks)
+    return all(all(trace.shown_in([marked])) for trace in traced.traces)
 
 
 def _left_out(
@@ -152,7 +152,7 @@ def _left_out(
             texts = [whole]
         else:
             texts = [found.prompt for found in seen.values()]
-        return [any(sign in text for text in texts) for sign in (trace.marks if marked else trace.stretches)]
+        return trace.shown_in(texts) if marked else [any(part in text for text in texts) for part in trace.stretches]
 
     notes, holds, shows = [], set(), set()
     for trace in traced.traces:

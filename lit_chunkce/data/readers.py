@@ -17,7 +17,7 @@ from json_stream.tokenizer import TokenType
 from lit_chunkce.data.files import Kind, kind_of, read_lines
 from lit_chunkce.data.report import Report
 
-Located = Iterator[tuple[str, Any]]  # each record, after the words that say where it is
+Located = Iterator[tuple[str, Any]]  # where each record is, and the record
 
 MAX_RECORD_CHARS = 64 * 2**20
 _HEADER_LINES = 20  # how far down a table's header may be

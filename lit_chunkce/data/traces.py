@@ -18,12 +18,25 @@ _TAGS = re.compile(f"({TAG})")  # left whole, since templates cut at tags such a
 
 @dataclass
 class Trace:
-    """One thing that a record holds. It is shown in full by a text that has all of its ``marks``."""
+    """One thing that a record holds. Each of its ``stretches`` of text stands between two of its ``marks``."""
 
     what: str
     turn: int | None  # None for what belongs to no message
     marks: list[str] = field(default_factory=list)
-    stretches: list[str] = field(default_factory=list)  # the text between the marks
+    stretches: list[str] = field(default_factory=list)
+
+    def shown_in(self, texts: list[str]) -> list[bool]:
+        """Whether each mark is in one of the texts, and then whether each stretch between two marks is whole."""
+        signs = [any(mark in text for text in texts) for mark in self.marks]
+        for opening, closing, stretch in zip(self.marks[::2], self.marks[1::2], self.stretches, strict=True):
+            # Escaping only adds characters, so fewer of them means that the middle was cut.
+            written = (text.partition(opening)[2].partition(closing)[0] for text in reversed(texts))
+            signs.append(any(_visible(text) >= _visible(stretch) for text in written))
+        return signs
+
+
+def _visible(text: str) -> int:
+    return sum(map(len, text.split()))
 
 
 class Traced:
@@ -56,13 +69,14 @@ class Traced:
             ]
         return marked
 
-    def _tool(self, tool: Any, trace: Trace) -> Any:
+    def _tool(self, schema: Any, trace: Trace) -> Any:
         """Only names and descriptions are marked, since templates branch on the rest of a schema."""
-        if not isinstance(tool, Mapping):
-            return tool
-        if isinstance(tool.get("function"), Mapping):
-            return {**tool, "function": self._tool(tool["function"], trace)}
-        return {**tool, **{key: self._mark(tool[key], trace) for key in ("name", "description") if key in tool}}
+        if not isinstance(schema, Mapping):
+            return schema
+        return {
+            key: (self._mark if key in ("name", "description") and isinstance(value, str) else self._tool)(value, trace)
+            for key, value in schema.items()
+        }
 
     def _trace(self, what: str, turn: int | None) -> Trace:
         self.traces.append(Trace(what, turn))

@@ -260,6 +260,12 @@ def without(role):
         (CHATML.replace("m.content", "m.content[:40]"), [say("user", "a" * 50), CHAT[2]], ["role user"], ["yes"]),
         (CHATML, [say("user", "a", name="Ana"), CHAT[2]], ["the key 'name'"], ["yes"]),
         (CHATML, [CHAT[1], say("assistant", f"a{EOT}b")], ["before its end"], [f"a{EOT}b"]),
+        (
+            CHATML.replace("m.content", "m.content | replace('[1]', '')"),
+            [say("user", "a[1]b"), CHAT[2]],
+            ["part"],
+            ["yes"],
+        ),
         (CHATML, [say("narrator", "a"), CHAT[2]], ["unknown role 'narrator'"], ["yes"]),
         (
             WITH_CALLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
@@ -291,6 +297,11 @@ def test_tools_and_documents_that_the_template_ignores(turns):
     record = {"tools": [{"type": "function", "function": {"name": "tide"}}], "documents": [{"text": "A"}]}
     turns(CHATML, CHAT, ["the list of tools", "the documents"], record)
     assert '"tide"' in turns("{{ tools | tojson }}{{ documents[0].text }}" + CHATML, CHAT, [], record)[0][0]
+
+
+def test_a_tool_whose_parameters_the_template_ignores(turns):
+    tool = {"name": "tide", "parameters": {"properties": {"name": {"description": "Of the port."}}}}
+    turns("{{ tools[0].name }}" + CHATML, CHAT, ["part of the list of tools"], {"tools": [tool]})
 
 
 def test_a_source_of_which_the_template_leaves_nothing_says_why(turns):

@@ -50,6 +50,11 @@ def test_colour_on_a_terminal_and_a_test_split(run, monkeypatch):
     assert "== notes (test) ==\n1 documents, 2 rows, 1,200 tokens, 1,000 scored" in out
 
 
+def test_a_config_that_only_evaluates(run):
+    out = run('--data.test_sources={"notes": "notes.txt"}', sources="null")
+    assert (out.count("=="), out.count("(test)"), out.count("⟦")) == (2, 1, 3)
+
+
 def test_mistakes_end_with_a_message(run, capsys):
     with pytest.raises(SystemExit, match=r"missing\.txt: found no file"):
         run(sources='{"a": "missing.txt"}')
