@@ -67,7 +67,7 @@ def most_on_any_rank(model: nn.Module, count: int, device: torch.device) -> int:
 def per_token(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
     """A head's input as [batch, sequence, ...], whether it was flattened or lacks the last position."""
     if hidden.ndim == 2 and len(hidden) == shape[0] * shape[1]:
-        return hidden.unflatten(0, shape)
+        return hidden.reshape(*shape, -1)
     if hidden.ndim > 2 and hidden.shape[:2] == (shape[0], shape[1] - 1):
         return torch.cat([hidden, hidden.new_zeros((shape[0], 1, *hidden.shape[2:]))], 1)
     if hidden.ndim > 2 and hidden.shape[:2] == shape:
@@ -161,7 +161,8 @@ class Groups:
         return None  # such as attention weights, which have no place in a packed row
 
     def _put_back(self, outputs: list[Tensor]) -> Tensor:
-        sources, offset = {}, 0
+        sources: dict[Span, int] = {}
+        offset = 0
         for group in self.groups[: self.real_groups]:
             sources |= {span: offset + place * group[0].length for place, span in enumerate(group)}
             offset += len(group) * group[0].length
@@ -209,7 +210,7 @@ def apart_until_head(
     model: nn.Module, groups: Groups, label_argument: str | None, at_head: Callable[[Tensor], Tensor]
 ) -> Iterator[None]:
     """All groups but the last stop at the head. In the last one's call, the head gets the hidden states of all."""
-    forward = model.forward
+    forward, reached = model.forward, False
     earlier: list[Tensor] = []
 
     @functools.wraps(forward)
@@ -230,7 +231,6 @@ def apart_until_head(
             return at_head(merged.flatten(0, 1))
         return at_head(merged[:, :-1] if hidden.shape[1] < lined_up.shape[1] else merged)
 
-    reached = False
     with overriding(model, forward=run), replacing_head_input(change):
         yield
     if not reached:

@@ -172,7 +172,7 @@ def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
 
     for part in parts:
         if (owner := twins.get(part.module)) is not None:
-            vars(owner)[part.method] = judging(part, getattr(owner, part.method))
+            setattr(owner, part.method, judging(part, getattr(owner, part.method)))
     ids = torch.ones((1, 4), dtype=torch.long, device=parameters[0].device)
     with contextlib.suppress(Exception), torch.enable_grad(), without_dropout(twin), torch.random.fork_rng([]):
         twin(ids)

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
+from lit_chunkce._untraced import untraced
 
-@torch.compiler.disable  # the lengths change with every batch, and each change would compile again
+
+@untraced  # the lengths change with every batch, and each change would compile again
 def attend_within_documents(
     query: Tensor,
     key: Tensor,

@@ -40,7 +40,7 @@ class TokenWise:
 
 def trainable_tensors(module: nn.Module) -> list[Tensor]:
     """Its trainable parameters, or the views of a flat parameter that FSDP1 sets in their place."""
-    found = {}
+    found: dict[int, Tensor] = {}
     for part in module.modules():
         held: dict[str, Tensor] = dict(part.named_parameters(recurse=False))
         if is_under_fsdp(part):
@@ -63,8 +63,10 @@ def in_chunks(part: TokenWise, inputs: Sequence[Tensor], chunk_size: int) -> Ten
     """``part.function(*inputs)``, with the activations of ``chunk_size`` tokens alive at a time."""
     tensors = (*map(as_one_row, inputs), *trainable_tensors(part.owner))
     count = len(inputs)
-    kept = _Keep.apply(*(x.clone() if part.copy else x for x in tensors[:count]), *tensors[count:])
-    output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, count, kept, *tensors)
+    saved = (*(x.clone() if part.copy else x for x in tensors[:count]), *tensors[count:])
+    kept = _Keep.apply(*saved)  # type: ignore[no-untyped-call]
+    del saved
+    output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, count, kept, *tensors)  # type: ignore[no-untyped-call]
     return output
 
 

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._compat.transformers_attention import masks_made_by, route_attention
+from lit_chunkce._untraced import untraced
 from lit_chunkce.backbone import attention
 from lit_chunkce.backbone.documents import Documents, Span
 from lit_chunkce.backbone.shared import Shared
@@ -53,7 +54,7 @@ def document_masks(request: MaskRequest) -> Iterator[None]:
         _request.reset(token)
 
 
-@torch.compiler.disable
+@untraced
 def _make_mask(implementation: str, own: Callable[..., Any], **arguments: Any) -> Any:
     request = _request.get()
     if request is None or (documents := request.documents) is None:
@@ -142,7 +143,7 @@ class DocumentMask:
         return mask
 
 
-@torch.compiler.disable
+@untraced
 def _attend(
     function: Callable[..., Any],
     eager: Callable[..., Any],

@@ -107,6 +107,8 @@ def find_documents(batch: Mapping[str, Any], ignore_index: int, unpacked: bool =
         has_labels = isinstance(labels, Tensor) and labels.shape == shape and has_values(labels)
         counts = labels.long() != ignore_index if has_labels else torch.ones_like(starts)  # type: ignore[union-attr]
     starts, counts = torch.stack([starts.long(), counts.long()]).cpu()
+    if counts.min() < 0:  # a mask that is added to the scores
+        return None
     if mask is None:
         spans = [span for row in range(shape[0]) for span in _until_last_label(row, starts[row], counts[row])]
     else:

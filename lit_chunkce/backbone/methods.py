@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._compat.modules import has_gradient_hooks, scratch_copy
+from lit_chunkce._untraced import untraced
 from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape, trainable_tensors
 from lit_chunkce.backbone.token_wise import Verdict, try_part
 from lit_chunkce.heads.errors import UnsupportedModelError
@@ -105,7 +106,7 @@ class CheckpointedBlock(Replacement):
             return self.__wrapped__(*args, **kwargs)
         return self._checkpointed(args, kwargs)
 
-    @torch.compiler.disable
+    @untraced
     def _checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward, values = self.__wrapped__, [*args, *kwargs.values()]
         place = next((index for index, value in enumerate(values) if isinstance(value, Tensor)), None)
@@ -148,7 +149,7 @@ class ChunkedPart(Replacement):
             return self.__wrapped__(*args, **kwargs)
         return self._chunked(args, kwargs)
 
-    @torch.compiler.disable
+    @untraced
     def _chunked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward, inside = self.__wrapped__, getattr(_running, "inside", None)
         if inside == "chunk":  # a part of a part

@@ -9,13 +9,13 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.transformers_attention import attention_implementation, inner_models
+from lit_chunkce._untraced import untraced, untraced_context
 from lit_chunkce.backbone.apart import LABELS, Inputs, as_arguments, as_inputs, is_sharded, parameters_of
 from lit_chunkce.backbone.documents import Documents, find_documents
 from lit_chunkce.backbone.packing_trial import Call, Outcome, choose_plan
@@ -24,7 +24,7 @@ from lit_chunkce.heads.api import find_chunked
 from lit_chunkce.heads.errors import UnsupportedModelError
 from lit_chunkce.heads.find import base_model
 from lit_chunkce.heads.forward import ChunkedForward
-from lit_chunkce.heads.labels import document_starts
+from lit_chunkce.heads.labels import BATCH_ONLY, document_starts
 
 _WAYS_OUT = "You can use one document a row (packing=False), or let them see each other (attend_across_documents=True)."
 _LONG_ROW = 2048
@@ -59,16 +59,13 @@ def separate_documents(model: nn.Module, batch: Mapping[str, Any]) -> contextlib
     """
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch must be a mapping of the model's keyword arguments, got {type(batch).__name__}.")
-    kwargs, parameters = dict(batch), parameters_of(base_model(model))
+    parameters = parameters_of(base_model(model))
+    kwargs = {name: value for name, value in batch.items() if name not in BATCH_ONLY or name in parameters}
     chunked = find_chunked(model)
     ignore_index = -100 if chunked is None else chunked.options.ignore_index
-    if (
-        batch.get("labels") is not None
-        and batch.get("position_ids") is not None
-        and (chunked is None or chunked.causal)
-    ):
-        starts = document_starts(batch["position_ids"], batch["labels"].ndim)
-        kwargs["labels"] = batch["labels"].masked_fill(starts, ignore_index)
+    labels, positions = batch.get("labels"), batch.get("position_ids")
+    if labels is not None and positions is not None and (chunked is None or chunked.causal):
+        kwargs["labels"] = labels.masked_fill(document_starts(positions, labels.ndim), ignore_index)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in {"position_ids", "attention_mask"} - set(parameters):
             kwargs.pop(name, None)
@@ -89,27 +86,33 @@ def packed_call(
     chunked: ChunkedForward | None,
 ) -> contextlib.AbstractContextManager[dict[str, Any]]:
     """Gives the ``kwargs`` for one ``model(*args, **kwargs)`` inside, in which ``batch``'s documents stay apart."""
+    return _packed_call(model, batch, args, kwargs, ignore_index, chunked, torch.compiler.is_compiling())
 
-    is_traced = torch.compiler.is_compiling()
 
-    @contextlib.contextmanager
-    def context() -> Iterator[dict[str, Any]]:
-        base = base_model(model)
-        is_long = not is_traced and _is_long_and_unpacked(model, batch, kwargs)
-        documents = find_documents(batch, ignore_index, unpacked=is_long)
-        if documents is not None and getattr(getattr(base, "config", None), "is_encoder_decoder", False):
-            if documents.shares_rows:
-                raise _refusal(type(base).__name__, "it has an encoder and a decoder")
-        elif documents is not None:
-            call, inputs = ModelCall(model, chunked), as_inputs(args, kwargs)
-            plan = _plan_for(call, batch, inputs, documents)
-            if plan is not None and (plan == Plan(masks=True) or documents.shares_rows or not is_long):
-                with call.applying(plan, documents, inputs) as given:
-                    yield as_arguments(given)[1]
-                return
-        yield kwargs
-
-    return _Untraced(context)
+@untraced_context
+def _packed_call(
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    ignore_index: int,
+    chunked: ChunkedForward | None,
+    is_traced: bool,
+) -> Iterator[dict[str, Any]]:
+    base = base_model(model)
+    is_long = not is_traced and _is_long_and_unpacked(model, batch, kwargs)
+    documents = find_documents(batch, ignore_index, unpacked=is_long)
+    if documents is not None and getattr(getattr(base, "config", None), "is_encoder_decoder", False):
+        if documents.shares_rows:
+            raise _refusal(type(base).__name__, "it has an encoder and a decoder")
+    elif documents is not None:
+        call, inputs = ModelCall(model, chunked), as_inputs(args, kwargs)
+        plan = _plan_for(call, batch, inputs, documents)
+        if plan is not None and (plan == Plan(masks=True) or documents.shares_rows or not is_long):
+            with call.applying(plan, documents, inputs) as given:
+                yield as_arguments(given)[1]
+            return
+    yield kwargs
 
 
 def _is_long_and_unpacked(model: nn.Module, batch: Mapping[str, Any], kwargs: dict[str, Any]) -> bool:
@@ -120,9 +123,7 @@ def _is_long_and_unpacked(model: nn.Module, batch: Mapping[str, Any], kwargs: di
     ids, base = kwargs.get("input_ids"), base_model(model)
     if batch.get("position_ids") is not None or not isinstance(ids, Tensor) or ids.shape[-1] < _LONG_ROW:
         return False
-    if any(
-        isinstance(v, Tensor) and name not in ("input_ids", "attention_mask", *LABELS) for name, v in kwargs.items()
-    ):
+    if {name for name, value in kwargs.items() if isinstance(value, Tensor)} - {"input_ids", "attention_mask", *LABELS}:
         return False
     is_compiled = any(type(part).__name__ == "OptimizedModule" for part in model.modules())  # keep its graph whole
     has_mask = bool(inner_models(base)) and attention_implementation(base.config) in ("sdpa", "eager")
@@ -137,13 +138,15 @@ def packed_hidden_states(
     owner: nn.Module, function: Callable[[Mapping[str, Any]], Tensor], batch: Mapping[str, Any], *, ignore_index: int
 ) -> Tensor:
     """``function(batch)``, with the documents kept apart. ``function`` uses the modules of ``owner``."""
+    if (documents := untraced(find_documents)(batch, ignore_index)) is None:
+        return function(batch)
     call, inputs = HiddenStatesCall(owner, function), as_inputs((), batch)
-    documents = torch.compiler.disable(find_documents)(batch, ignore_index)
-    plan = None if documents is None else _plan_for(call, batch, inputs, documents)
-    return function(batch) if plan is None or plan == Plan() else call.run(plan, documents, inputs)
+    if (plan := _plan_for(call, batch, inputs, documents)) is None or plan == Plan():
+        return function(batch)
+    return call.run(plan, documents, inputs)
 
 
-@torch.compiler.disable
+@untraced
 def _plan_for(call: Call, batch: Mapping[str, Any], inputs: Inputs, documents: Documents) -> Plan | None:
     """None if the call is right as it is."""
     # All ranks reach the trial together only if it depends on the batch's keys, and not on its values.
@@ -183,21 +186,3 @@ def _plan_for(call: Call, batch: Mapping[str, Any], inputs: Inputs, documents: D
 
 def _refusal(name: str, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"Cannot keep the packed documents of {name} apart: {reason}. {_WAYS_OUT}")
-
-
-class _Untraced:
-    """A context that ``torch.compile`` does not look into, though it may compile what runs inside."""
-
-    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[dict[str, Any]]]) -> None:
-        self._make = make
-
-    @torch.compiler.disable
-    def __enter__(self) -> dict[str, Any]:
-        self._context = self._make()
-        return self._context.__enter__()
-
-    @torch.compiler.disable
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> bool | None:
-        return self._context.__exit__(kind, error, traceback)

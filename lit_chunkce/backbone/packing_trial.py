@@ -1,7 +1,8 @@
 """Find out, on two tiny packed rows, the cheapest plan under which a model's documents do not affect each other.
 
 1. Three of the rows' documents run alone, through the untouched model.
-2. Under each plan in turn, the rows must give those documents the same hidden states.
+2. Under each plan in turn, the rows must give those documents the same hidden states. Kernels round differently for
+   other shapes, so the allowance is measured, by a run in which every matmul is off by one rounding.
 3. Where the rows stay packed, the document between them is made of NaN. Any convolution, recurrence or masked
    product carries that across, however small its weights are, even if they are still zero.
 4. If no plan passes so, the model may still keep them apart with a mask of its own, and is tried without the NaN.
@@ -59,6 +60,8 @@ def choose_plan(call: Call, inputs: Inputs, real: Documents, token_ids: Tensor |
             with notes:
                 alone = {span: _alone(call, tiny, documents, span, notes) for span in (first, last, beside_padding)}
                 again = _alone(call, tiny, documents, last, notes)
+                notes.jitters = True
+                jittered = _alone(call, tiny, documents, last, notes)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -67,6 +70,8 @@ def choose_plan(call: Call, inputs: Inputs, real: Documents, token_ids: Tensor |
 
         plans = [*_IN_TRANSFORMERS, *_APART] if call.pretrained else [Plan(), *_APART]
         is_random = has_values(again) and not _agree(again, alone[last], notes.allowance)
+        if has_values(jittered):
+            notes.allowance = max(notes.allowance, min(2 * _errors(jittered, again).median().item(), 0.5))
         if most_on_any_rank(call.model, is_random, real.device):
             plans, alone = plans[-1:], {}
         failure = ""
@@ -110,11 +115,17 @@ def _try_plan(
     return ""
 
 
-def _agree(found: Tensor, expected: Tensor, allowance: float) -> bool:
-    # Some models drop the last position before the head. The median overlooks a router's near tie.
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """Each token's relative error, but for the last: some models drop that position before the head."""
     found, expected = (x[: max(len(x) - 1, 1)].flatten(1).float() for x in (found, expected))
-    excess = (found - expected).norm(dim=1) - allowance * expected.norm(dim=1)
-    return bool(excess.isfinite().all() and excess.quantile(0.5, interpolation="higher") <= 0)
+    errors: Tensor = (found - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)
+    return errors
+
+
+def _agree(found: Tensor, expected: Tensor, allowance: float) -> bool:
+    # The median overlooks a router's near tie. The first token shows a look at the ids before it, as n-grams take.
+    errors = _errors(found, expected) / allowance
+    return bool(errors.isfinite().all() and errors.quantile(0.5, interpolation="higher") <= 1 and errors[0] <= 4)
 
 
 def _tiny_inputs(inputs: Inputs, real: Documents, tiny: Documents, ids: Tensor | None, is_pretrained: bool) -> Inputs:
@@ -166,12 +177,8 @@ def _poisoned(model: nn.Module, inputs: Inputs, documents: Documents, span: Span
         return
 
     def poison(value: Any) -> Any:
-        if (
-            type(value) is Tensor
-            and value.is_floating_point()
-            and value.ndim > 2
-            and value.shape[:2] == documents.shape
-        ):
+        is_embedded = type(value) is Tensor and value.is_floating_point() and value.ndim > 2
+        if is_embedded and value.shape[:2] == documents.shape:
             value = value.clone()
             value[span.row, span.start : span.start + span.length] = torch.nan
         return value
@@ -224,8 +231,8 @@ class _Notes(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.routes = self.sums_tokens = self.counts_places = False
-        self.is_before_head, self.allowance = True, 1e-4
+        self.routes = self.sums_tokens = self.counts_places = self.jitters = False
+        self.is_before_head, self.allowance = True, 5e-4
         self._places: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -233,16 +240,17 @@ class _Notes(TorchFunctionMode):
         if name.startswith("dropout") and args:
             return args[0]
         if name == "scaled_dot_product_attention":
-            args, kwargs = (
-                ((*args[:4], 0.0, *args[5:]), kwargs) if len(args) > 4 else (args, kwargs | {"dropout_p": 0.0})
-            )
+            by_place = len(args) > 4
+            args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if by_place else (args, kwargs | {"dropout_p": 0.0})
         result = func(*args, **kwargs)
         self.routes |= name in ROUTING
         if not isinstance(result, Tensor):
             return result
         is_float = result.is_floating_point()
-        if name in ("linear", "matmul", "addmm"):
+        if name in ("linear", "matmul", "addmm") and is_float:
             self.allowance = max(self.allowance, rounding_allowance(result))
+            if self.jitters and type(result) is Tensor:
+                result = result + result * (torch.rand_like(result) - 0.5) * (2 * torch.finfo(result.dtype).eps)
         self.sums_tokens |= self.is_before_head and name in ("mean", "sum") and is_float and result.ndim == 0
         is_places = name == "arange" and len(result) == _WIDTH
         if is_places or (args and any(args[0] is places for places in self._places)):

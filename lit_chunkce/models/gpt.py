@@ -58,7 +58,7 @@ class GPT(nn.Module):
         length = input_ids.shape[1]
         rates = 10_000 ** -torch.linspace(0, 1, self.head_dim // 2, device=input_ids.device, dtype=torch.float32)
         angles = torch.arange(length, device=input_ids.device, dtype=torch.float32)[:, None] * rates
-        documents = [input_ids.shape[1]] * input_ids.shape[0]
+        documents = None
         if position_ids is not None:
             starts = document_starts(position_ids, 2).expand_as(input_ids).flatten().nonzero()[:, 0]
             documents = torch.diff(starts, append=starts.new_tensor([input_ids.numel()])).tolist()
@@ -78,18 +78,23 @@ class Block(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(dim, dim, bias=False) for _ in range(4))
         self.up, self.down = nn.Linear(dim, 4 * dim, bias=False), nn.Linear(4 * dim, dim, bias=False)
 
-    def forward(self, hidden: Tensor, angles: Tensor, documents: list[int]) -> Tensor:
+    def forward(self, hidden: Tensor, angles: Tensor, documents: list[int] | None) -> Tensor:
         hidden = hidden + self._attend(self.attention_norm(hidden), angles, documents)
         return hidden + self.feed_forward(hidden)
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(self.mlp_norm(hidden))))  # type: ignore[no-any-return]
 
-    def _attend(self, normed: Tensor, angles: Tensor, documents: list[int]) -> Tensor:
+    def _attend(self, normed: Tensor, angles: Tensor, documents: list[int] | None) -> Tensor:
         # [batch, sequence, heads, head_dim]; under tensor parallelism, this rank's heads
         q, k, v = (layer(normed).unflatten(-1, (-1, self.head_dim)) for layer in (self.query, self.key, self.value))
-        q, k, v = (x.flatten(0, 1) for x in (_rotate(q, angles), _rotate(k, angles), v))
-        attended = attend_within_documents(q, k, v, documents)
+        tensors = (_rotate(q, angles), _rotate(k, angles), v)
+        if documents is None:
+            q, k, v = (x.transpose(1, 2) for x in tensors)
+            attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+        else:
+            q, k, v = (x.flatten(0, 1) for x in tensors)
+            attended = attend_within_documents(q, k, v, documents)
         return self.out(attended.reshape(*normed.shape[:2], -1))  # type: ignore[no-any-return]
 
 

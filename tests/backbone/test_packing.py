@@ -18,7 +18,7 @@ from lit_chunkce.backbone import attention
 from lit_chunkce.backbone.apart import Groups
 from lit_chunkce.backbone.documents import Documents, find_documents
 from tests import toys
-from tests.backbone.models import ROWS, VOCAB, LitGPT, Sizes, documents, loss_alone, packed, tiny
+from tests.backbone.models import ROWS, VOCAB, LitGPT, Sizes, documents, logits_of, loss_alone, packed, tiny
 from tests.toys import gradients
 
 APART = "a row of its own"
@@ -70,6 +70,22 @@ def test_a_leak_is_found_behind_weights_that_are_still_zero():
         packed_loss(model, packed())
     nn.init.normal_(weight)
     check_against_alone(model)
+
+
+def test_a_look_at_the_previous_id_is_found():
+    class Bigrams(toys.Plain):
+        def hidden(self, idx):
+            return self.embedding((idx + F.pad(idx, (1, -1))) % self.embedding.num_embeddings)
+
+    assert check_against_alone(Bigrams(head=nn.Linear(8, VOCAB))) == 1
+
+
+def test_no_label_crosses_from_one_document_to_the_next():
+    model, batch = tiny("llama"), packed([[9, 3, 14]])
+    expected = loss_alone(model, [(ids[:, :-1], ids[:, 1:]) for ids, _ in documents(batch, [[9, 3, 14]])])
+    del batch["shift_labels"]
+    assert_close(packed_loss(model, batch), expected)
+    assert_close(packed_loss(model, batch | {"labels": batch["input_ids"]}), expected)
 
 
 def test_a_scale_by_the_place_in_the_row_is_found_before_it_has_an_effect():
@@ -231,6 +247,24 @@ def test_the_built_in_gpt_keeps_its_rows():
     assert check_against_alone(lc.GPT(VOCAB, 16)) == 0
 
 
+def test_the_gpt_is_one_graph_without_positions():
+    model, ids = lc.GPT(VOCAB, 16, layers=1), packed()["input_ids"]
+    assert_close(torch.compile(model, backend="eager", fullgraph=True)(ids), model(ids, torch.arange(26)[None]))
+
+
+@pytest.mark.parametrize("make", [lambda: tiny("llama"), lambda: tiny("lfm2"), LitGPT])
+def test_log_probabilities_logits_and_a_teacher(make):
+    module, teacher, batch = lc.ChunkedLMModule(make()), make(), packed()
+    pairs, counts = documents(batch), batch["shift_labels"] != -100
+    logits, taught = (torch.cat([logits_of(model, ids)[0] for ids, _ in pairs]) for model in (module.model, teacher))
+    assert_close(torch.cat(list(module.logit_chunks(batch, 8)), 1)[counts], logits, **CLOSE)
+    assert_close(
+        module.token_logprobs(batch)[counts], -F.cross_entropy(logits, batch["shift_labels"][counts], reduction="none")
+    )
+    divergence = F.kl_div(logits.log_softmax(1), taught.softmax(1), reduction="batchmean")
+    assert_close(module.chunked_loss(batch, teacher=teacher).loss, divergence)
+
+
 def test_dropout_that_ignores_eval_mode_is_no_leak(recwarn):
     model = lc.GPT(VOCAB, 16)
     model.norm.register_forward_hook(lambda _, __, output: F.dropout(output, 0.5))
@@ -313,6 +347,7 @@ def test_own_loop_under_fabric(make):
     lc.ChunkedLMHook(chunk_backbone={"chunk_size": 4}).attach(fabric)
     wrapped = fabric.setup(model)
     batch = {"input_ids": ids, "labels": ids, "position_ids": torch.tensor([[*range(5), *range(7)]])}
+    batch["type_ids"] = torch.tensor([0])
     with lc.separate_documents(wrapped, batch) as inputs:
         loss = wrapped(**inputs).loss
     model.zero_grad()
@@ -426,6 +461,7 @@ def test_a_sample_of_the_sweep(model_type, class_name, verdict):
         ([0, 1, 0, 0, 1, 0], [1, 1, 0, 1, 1, 0], [(0, 2), (3, 2)]),
         ([0, 1, 2, 3, 4, 5], [1, 1, 0, 1, 1, 1], None),
         (None, [1, 1, 1, 1, 0, 0], None),
+        ([0, 1, 2, 3, 4, 5], [0, 0, 0, 0, 0, -1e4], None),
         ([[[0, 1, 1, 1, 2, 3]], [[0, 1, 1, 2, 2, 3]], [[0, 1, 2, 1, 2, 3]]], None, None),
     ],
 )
