@@ -75,11 +75,11 @@ def test_metric_arguments():
         lc.MetricsLogger([lc.Perplexity])
 
 
-def fit_gpt2(words=300, name="notes", module=lc.ChunkedLMModule, **options):
+def fit_gpt2(vocab=300, name="notes", module=lc.ChunkedLMModule, **options):
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(["ab"], vocab_size=257, special_tokens=["<s>"], show_progress=False)
     tokenizer.save("tokenizer.json")
-    config = transformers.GPT2Config(vocab_size=words, n_positions=16, n_embd=8, n_layer=1, n_head=1)
+    config = transformers.GPT2Config(vocab_size=vocab, n_positions=16, n_embd=8, n_layer=1, n_head=1)
     sources = {name: [{"text": "short text"}]}
     data = lc.TextDataModule(sources, tokenizer="tokenizer.json", cache_dir="cache", val_fraction=0, **options)
     runner = trainer()
@@ -91,14 +91,14 @@ def test_data_that_the_model_cannot_take():
     with pytest.raises(ValueError, match="seq_len=32 is more than the 16 positions"):
         fit_gpt2(seq_len=32)
     with pytest.raises(ValueError, match="only 100 embeddings"):
-        fit_gpt2(words=100, seq_len=16)
-    assert fit_gpt2(words=250, seq_len=32, packing=False) == 1  # neither limit is reached
+        fit_gpt2(vocab=100, seq_len=16)
+    assert fit_gpt2(vocab=250, seq_len=32, packing=False) == 1  # neither limit is reached
 
     class Resizing(lc.ChunkedLMModule):
         def setup(self, stage):
             self.model.resize_token_embeddings(self.trainer.datamodule.vocab_size, mean_resizing=False)
 
-    assert fit_gpt2(words=100, seq_len=20, module=Resizing) == 1  # packed positions start again
+    assert fit_gpt2(vocab=100, seq_len=20, module=Resizing) == 1  # packed positions start again
 
 
 def test_a_test_split_among_the_training_sources():

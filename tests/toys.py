@@ -8,7 +8,6 @@ from torch import nn
 from lit_chunkce import ChunkedLMModule
 
 VOCAB, WIDTH = 37, 8
-WORDS = VOCAB
 
 
 class Plain(nn.Module):
@@ -16,8 +15,8 @@ class Plain(nn.Module):
 
     def __init__(self, tied=False, after=None, head=None):
         super().__init__()
-        self.embedding, self.mix = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.lm_head, self.after = head or nn.Linear(WIDTH, WORDS, bias=not tied), after
+        self.embedding, self.mix = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.lm_head, self.after = head or nn.Linear(WIDTH, VOCAB, bias=not tied), after
         if tied:
             self.lm_head.weight = self.embedding.weight
 
@@ -59,7 +58,7 @@ SGD = {"optimizer": sgd, "schedule": "constant", "warmup_steps": 0}
 def make_batch(targets=None, rows=2, length=10, seed=None):
     """``targets`` is how many tokens count."""
     generator = None if seed is None else torch.Generator().manual_seed(seed)
-    input_ids = torch.randint(WORDS, (rows, length), generator=generator)
+    input_ids = torch.randint(VOCAB, (rows, length), generator=generator)
     labels = input_ids.clone()
     if targets is not None:
         labels[:, 1:] = labels[:, 1:].masked_fill(torch.arange(rows * (length - 1)).view(rows, -1) >= targets, -100)
@@ -111,8 +110,8 @@ def trainer(**options):
     return lightning.Trainer(**{"accelerator": "cpu", "max_epochs": 1, **quiet, **options})
 
 
-def tiny_llama(words=WORDS, **options):
+def tiny_llama(vocab=VOCAB, **options):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=words, initializer_range=0.3, **sizes | options))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocab, initializer_range=0.3, **sizes | options))

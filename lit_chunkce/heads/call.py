@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_chunkce._compat.capture import checkpoint_in_progress, inside_autograd_function
+from lit_chunkce._compat.capture import checkpoint_in_progress, has_values, inside_autograd_function
 from lit_chunkce.heads.capture.expression import Expression, grid, sources, without_casts
 from lit_chunkce.heads.capture.view import View
 from lit_chunkce.heads.conventions import Handover, Repeat
@@ -67,6 +67,7 @@ class ModelCall:
         self.alignment: Alignment | None = None  # of the main loss, after ``finish``
         self._checkpoint = checkpoint_in_progress()
         self._reads: dict[tuple[Any, ...], Tensor] = {}
+        self._gathers: list[tuple[View, Tensor, Tensor]] = []
 
     def cross_entropy(
         self,
@@ -96,7 +97,12 @@ class ModelCall:
             raise unsupported(
                 self.name, "it gathers its labels' logits, which no option can change. Use F.cross_entropy."
             )
-        return 0 - self._loss(view, labels, options, "none", None)
+        for earlier, earlier_labels, logprobs in self._gathers:  # a written-out loss may read its labels twice
+            same = earlier.rows is view.rows and (earlier.parts, earlier.detached) == (view.parts, view.detached)
+            if same and (not has_values(labels) or torch.equal(earlier_labels, labels)):
+                return logprobs
+        self._gathers.append((view, labels, 0 - self._loss(view, labels, options, "none", None)))
+        return self._gathers[-1][2]
 
     def logsumexp(self, view: View) -> Tensor:
         return self._read(view, "logsumexp")

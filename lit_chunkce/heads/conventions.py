@@ -53,6 +53,7 @@ class Handover:
         check_labels(given, None)
         self.given, self.needs_shift, self.route = given.long(), needs_shift, route
         self.conventions, self.ignore_index = conventions, ignore_index
+        self.reach_model = route != "none"  # or they are its inputs, which the caller may note
         self.handed, self.source = self.given, "model"
         self.shifted_back = route in ("labels", "argument") and bool(conventions.shifts) and not needs_shift
         if self.shifted_back:  # the last target has no place among unshifted labels

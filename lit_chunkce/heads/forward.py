@@ -168,6 +168,7 @@ class ChunkedForward:
 
         needs_shift, ignored = shifted is None and self.causal, asked.request.options.ignore_index
         handover = Handover(given, needs_shift, route, self.conventions, ignored, asked.force_shift)
+        handover.reach_model |= any(value is given for value in (*args, *kwargs.values()))
         if route != "none":
             kwargs[self.label_argument or "labels"] = (
                 handover.for_the_model() if self.label_argument else handover.handed

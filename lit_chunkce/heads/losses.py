@@ -98,7 +98,7 @@ def _overlaid(under: TokenStats, over: TokenStats) -> TokenStats:
 def _without_ignored(loss: Loss, handover: Handover) -> Loss:
     """A gather scores the ignored positions too. The model masks them afterwards, and so do the statistics."""
     stats, ignored = loss.run.result.stats, handover.ignore_index
-    if stats is None or loss.alignment is None or handover.route == "none":
+    if stats is None or loss.alignment is None or not handover.reach_model:
         return loss
     counted = stats.mask & (loss.alignment.to_hidden(handover.given, ignored) != ignored)
     fields = present_fields(stats).items()

@@ -151,6 +151,8 @@ def named_parts(output: Any) -> dict[str, Any] | None:
 
 def lazy_logits_in(output: Any) -> list[LazyLogits]:
     if isinstance(output, LazyLogits):
+        if output.view_.is_adjusted:
+            output.refuse("an operation with a tensor that differs from token to token")
         return [output]
     named = named_parts(output)
     parts = named.values() if named is not None else output if isinstance(output, (tuple, list)) else ()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_values, inside_autograd_function, shallow_copy, version_of
-from lit_chunkce.heads.capture.expression import Expression, Product, sources, substitute
+from lit_chunkce.heads.capture.expression import Expression, substitute
 from lit_chunkce.heads.capture.heads import head_settings
 from lit_chunkce.heads.capture.logits import LazyLogits
 from lit_chunkce.heads.capture.products import InsideHead
@@ -59,10 +59,7 @@ def record(name: str, forward: Callable[[Tensor], Any], hidden: Tensor, vocab: i
     if not isinstance(logits, LazyLogits):
         return None
     view = logits.view_
-    if view.shape != (*tokens, vocab) or not view.in_order or view.log_sign or view.detached:
-        return None
-    # A hook inside the head may have released a weight already, as DeepSpeed's do.
-    if any(isinstance(source, Product) and source.weight.shape[:1] != (vocab,) for source in sources(view.parts[0])):
+    if view.shape != (*tokens, vocab) or not view.in_order or view.log_sign or view.detached or view.is_adjusted:
         return None
     return substitute(
         view.parts[0], lambda source: replace(source, hidden=source.hidden.reshape(*tokens, source.hidden.shape[-1]))

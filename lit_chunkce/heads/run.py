@@ -125,6 +125,17 @@ def _open(name: str, core: Any, forward: Callable[..., Any], hidden: Tensor, cal
         return recorded
     if any(is_fsdp_unit(part) for part in core.modules() if part is not core):
         raise unsupported(name, "parts of its head are FSDP units, which would gather once a chunk. Wrap it whole.")
+    if any(
+        _comes_from("deepspeed", hook)
+        for part in core.modules()
+        if part is not core
+        for hook in forward_hooks(part).values()
+    ):
+        raise unsupported(
+            name,
+            "ZeRO-3 gathers the parts of its head one by one. Before deepspeed.initialize, call "
+            "deepspeed.utils.set_z3_leaf_modules(model, [type(head)]), so that it is gathered whole.",
+        )
     verdict = probe(name, core, hidden, call.vocab)
     if verdict.recordable and (recorded := record(name, forward, hidden, call.vocab)) is not None:
         return recorded
@@ -194,10 +205,15 @@ def _only_looking(name: str, module: nn.Module) -> dict[int, Callable[..., Any]]
 
         return call
 
-    def lays_out(hook: Any) -> bool:  # PyTorch's sharding casts and redistributes the output
-        return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.distributed")
+    # PyTorch's sharding may cast and redistribute the output.
+    return OrderedDict(
+        (key, hook if _comes_from("torch.distributed", hook) else guarded(hook))
+        for key, hook in forward_hooks(module).items()
+    )
 
-    return OrderedDict((key, hook if lays_out(hook) else guarded(hook)) for key, hook in forward_hooks(module).items())
+
+def _comes_from(package: str, hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(package)
 
 
 def _is_alias(returned: Any, output: Tensor) -> bool:

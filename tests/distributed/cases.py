@@ -24,7 +24,7 @@ from benchmarks.measure import peak_bytes
 from lit_chunkce.models.parallel import shard_gpt
 from tests import reference as ref
 from tests import toys
-from tests.toys import SGD, WORDS, Plain, Subclassed, causal_loss, make_batch
+from tests.toys import SGD, VOCAB, Plain, Subclassed, causal_loss, make_batch
 
 TARGETS = [0, 9, 1, 18, 5, 0, 0, 0, 7, 2, 11, 3]  # a rank with no targets, and a short last window
 
@@ -61,7 +61,7 @@ def on_the_cpu(strategy_class):
 
 def head_policy(layout):
     return (
-        {"auto_wrap_policy": lambda module, recurse, **_: recurse or getattr(module, "out_features", 0) == WORDS}
+        {"auto_wrap_policy": lambda module, recurse, **_: recurse or getattr(module, "out_features", 0) == VOCAB}
         if layout == "own"
         else {}
     )
@@ -112,7 +112,7 @@ class Adapted(nn.Linear):
 
 
 def fabric_data_parallel(strategy, layout, recomputed):
-    model = Plain(layout == "tied", head=Adapted(toys.WIDTH, WORDS) if recomputed else None)
+    model = Plain(layout == "tied", head=Adapted(toys.WIDTH, VOCAB) if recomputed else None)
     plain = copy.deepcopy(model)
     chosen = {
         "ddp": lambda: "ddp",
@@ -169,13 +169,13 @@ def logprobs_and_distillation_under_fsdp2():
     assert_close([p.grad.full_tensor() for p in student.parameters()], [p.grad for p in plain.parameters()])
 
 
-def vocabulary_parallel(form, backend, words):
+def vocabulary_parallel(form, backend, vocab):
     rank, ranks, mesh = dist.get_rank(), dist.get_world_size(), init_device_mesh("cpu", (dist.get_world_size(),))
-    hidden, weight, labels = ref.problem(7, 4, words)
+    hidden, weight, labels = ref.problem(7, 4, vocab)
     weight.data[-1] = weight.data[0] = hidden.data[0] * 9  # a tie for the maximum between two shards
-    labels[0] = words - 1
-    bias, teacher = torch.zeros(words, dtype=torch.float64, requires_grad=True), ref.problem(7, 3, words)[:2]
-    bounds = [0, *range(1, ranks), words] if form == "plain" else None
+    labels[0] = vocab - 1
+    bias, teacher = torch.zeros(vocab, dtype=torch.float64, requires_grad=True), ref.problem(7, 3, vocab)[:2]
+    bounds = [0, *range(1, ranks), vocab] if form == "plain" else None
     group = {"vocab_group": dist.group.WORLD} if bounds else {}
 
     def split(tensor, dim=0):
@@ -203,11 +203,11 @@ def vocabulary_parallel(form, backend, words):
         "logit_scale": 0.7,
         "label_smoothing": 0.1,
         "z_loss": 0.01,
-        "class_weights": torch.rand(words).double(),
+        "class_weights": torch.rand(vocab).double(),
         "token_weights": torch.rand(7).double(),
     }
-    for chosen in ({}, options, {"reduction": "none"}, {"vocab_size": words - 1}):
-        y = labels.clamp(max=chosen.get("vocab_size", words) - 1)
+    for chosen in ({}, options, {"reduction": "none"}, {"vocab_size": vocab - 1}):
+        y = labels.clamp(max=chosen.get("vocab_size", vocab) - 1)
         compare(
             lambda w, b, y=y, chosen=chosen: lc.linear_cross_entropy(hidden, w, y, bias=b, **common, **chosen),
             ref.plain_loss(hidden, weight, y, bias=bias, **chosen),
@@ -235,7 +235,7 @@ def vocabulary_parallel(form, backend, words):
     z.data[0, -1] = z.data[0, 0]
     _, stats = lc.linear_cross_entropy(
         z.detach(),
-        split(torch.eye(words).double()),
+        split(torch.eye(vocab).double()),
         labels,
         return_stats=True,
         extra_stats=("rank", "entropy"),
@@ -272,7 +272,7 @@ def untied_head_is_refused():
 
 
 def tensor_parallel_training(data_ranks):
-    model = lc.GPT(WORDS, 16, 1, 2)
+    model = lc.GPT(VOCAB, 16, 1, 2)
     plain = copy.deepcopy(model)
     module = lc.ParallelGPTModule(model, metrics=[lc.TokenCount()], **SGD)
     mine, windows = share(dist.get_rank() // 2, data_ranks, accumulate=2)
@@ -283,7 +283,7 @@ def tensor_parallel_training(data_ranks):
     trainer.fit(module, toys.loader(mine), toys.loader(mine))
     assert_same_weights(module, toys.train_plainly(plain, windows, clip=0.3))
     assert model.lm_head.weight is model.embedding.weight
-    assert model.lm_head.weight.to_local().shape[0] <= -(-WORDS // 2)
+    assert model.lm_head.weight.to_local().shape[0] <= -(-VOCAB // 2)
     assert trainer.callback_metrics["val/tokens"] == sum(TARGETS[: 5 * data_ranks])
 
 
@@ -360,10 +360,10 @@ def metrics_and_memory():
 
 def memory_and_traffic():
     """The formulas in docs/distributed.md."""
-    tokens, width, words, chunk = 256, 64, 32768, 128
+    tokens, width, vocab, chunk = 256, 64, 32768, 128
     for ranks in (1, 2, 4):
         group, _ = dist.new_subgroups(ranks)
-        hidden, weight, labels = ref.problem(tokens, width, words // ranks, torch.float32, ignored=0)
+        hidden, weight, labels = ref.problem(tokens, width, vocab // ranks, torch.float32, ignored=0)
 
         def step(hidden=hidden, weight=weight, labels=labels, group=group):
             loss, _ = lc.linear_cross_entropy(
@@ -375,7 +375,7 @@ def memory_and_traffic():
             step()
         sent = sum(call.args[0].nbytes for call in all_reduce.call_args_list)
         assert sent == (0 if ranks == 1 else 4 * tokens * width + 28 * tokens + 16 + 8 * ranks)
-        formula = 4 * (words // ranks) * (width + chunk) + 4 * tokens * width
+        formula = 4 * (vocab // ranks) * (width + chunk) + 4 * tokens * width
         assert formula <= peak_bytes(step) <= 1.06 * formula
 
 

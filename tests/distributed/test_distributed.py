@@ -80,5 +80,5 @@ def test_memory_and_traffic_on_one_two_and_four_ranks(pools):
     pools[4].run(cases.memory_and_traffic)
 
 
-def test_a_shard_without_words(pools):
+def test_a_shard_without_vocabulary_entries(pools):
     pools[4].run(cases.vocabulary_parallel, "dtensor", "torch", 5)

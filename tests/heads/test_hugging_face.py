@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 from torch.testing import assert_close
 
-from benchmarks import architectures
+from benchmarks import architectures, libraries
 from lit_chunkce import ChunkedLMModule, chunk_head, head_info, logit_chunks, model_distillation, model_logprobs
 from tests import reference as ref
 from tests.toys import causal_loss, gradients, make_batch, tiny_llama
@@ -21,11 +21,20 @@ from tests.toys import causal_loss, gradients, make_batch, tiny_llama
         ("mixtral", "MixtralForCausalLM"), ("mamba", "MambaForCausalLM"), ("bert", "BertForMaskedLM"),
         ("t5", "T5ForConditionalGeneration"), ("bart", "BartForConditionalGeneration"), ("bart", "BartForCausalLM"),
         ("llava", "LlavaForConditionalGeneration"), ("mobilebert", "MobileBertForMaskedLM"),
-        ("prophetnet", "ProphetNetForCausalLM"),
+        ("prophetnet", "ProphetNetForCausalLM"), ("musicgen", "MusicgenForCausalLM"), ("mamba2", "Mamba2ForCausalLM"),
     ],
 )  # fmt: skip
 def test_architectures(model_type, class_name):
     assert architectures.check(model_type, class_name) == ("match", "fast")
+
+
+@pytest.mark.parametrize(("library", "name"), [(library, name) for library, name, _ in libraries.installed_cases()])
+def test_other_libraries(library, name):
+    verdict, detail = architectures.check_library(libraries.CASES[library][name])
+    if name == "mixture_of_softmax":
+        assert (verdict, "softmax()" in detail) == ("refused", True)
+    else:
+        assert (verdict, detail) == ("match", "recomputed" if name == "sigsoftmax_logits" else "fast")
 
 
 def same_as_plain(model, **inputs):

@@ -20,9 +20,9 @@ from lit_chunkce import (
     unchunk_head,
 )
 from tests import reference as ref
-from tests.toys import WIDTH, WORDS, Nano, Plain, causal_loss, gradients, make_batch
+from tests.toys import VOCAB, WIDTH, Nano, Plain, causal_loss, gradients, make_batch
 
-OFFSET = torch.linspace(-2, 2, WORDS)
+OFFSET = torch.linspace(-2, 2, VOCAB)
 
 
 class Squared(nn.Linear):
@@ -53,8 +53,8 @@ def halve_in_place(logits):
         ({"after": lambda z: 1 - 5 * torch.sigmoid(z) * OFFSET}, "recomputed"),
         ({"after": ban_two}, "recomputed"),
         ({"after": lambda z: z + z}, "recomputed"),
-        ({"head": Squared(WIDTH, WORDS)}, "recomputed"),
-        ({"head": nn.Sequential(nn.Linear(WIDTH, 50), nn.GELU(), nn.Linear(50, WORDS))}, "fast"),
+        ({"head": Squared(WIDTH, VOCAB)}, "recomputed"),
+        ({"head": nn.Sequential(nn.Linear(WIDTH, 50), nn.GELU(), nn.Linear(50, VOCAB))}, "fast"),
     ],
 )
 @pytest.mark.parametrize("targets", [13, 0])
@@ -72,7 +72,7 @@ def test_loss_gradients_and_logits_are_the_models_own(arguments, kind, targets):
     assert_close(model(ids), logits)
 
 
-@pytest.mark.parametrize("head", [None, Squared(WIDTH, WORDS)])
+@pytest.mark.parametrize("head", [None, Squared(WIDTH, VOCAB)])
 def test_options_and_token_weights(head):
     model, batch, weights = Plain(head=head), make_batch(15), torch.rand(2, 10)
     z = 2 * torch.tanh(model(batch["input_ids"]) * 3 / 2)
@@ -138,7 +138,7 @@ class MixesTokens(nn.Linear):
         ({"after": lambda z: torch.cat([z, z], -1)}, {}, "cat"),
         ({"after": lambda z: (z[:, :1].mul_(2), z)[1]}, {}, "share memory"),
         ({"after": lambda z: z / 2}, {"softcap": 30.0}, "give neither"),
-        ({"head": MixesTokens(WIDTH, WORDS)}, {}, "mixes tokens"),
+        ({"head": MixesTokens(WIDTH, VOCAB)}, {}, "mixes tokens"),
     ],
 )
 def test_what_cannot_be_chunked_is_named(arguments, options, message):
@@ -189,8 +189,8 @@ def test_a_recomputed_head_sums_gradients_in_float32_and_holds_no_logits():
     assert peak_bytes(lambda: model(ids, labels=ids).loss.backward()) < 2.25 * 2**20  # the logits are 10 MB
 
 
-@pytest.mark.parametrize("student_head", [None, Squared(WIDTH, WORDS)])
-@pytest.mark.parametrize("teacher_head", [None, Squared(WIDTH, WORDS)])
+@pytest.mark.parametrize("student_head", [None, Squared(WIDTH, VOCAB)])
+@pytest.mark.parametrize("teacher_head", [None, Squared(WIDTH, VOCAB)])
 def test_logprobs_and_distillation(student_head, teacher_head):
     student, teacher = (
         Plain(head=student_head, after=lambda z: z * 2),

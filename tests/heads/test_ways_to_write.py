@@ -136,6 +136,12 @@ def by_hand(m, h, y):
     return masked_mean(z.logsumexp(-1) - torch.gather(z, 2, y[:, 1:, None].clamp(min=0))[..., 0], y)
 
 
+def stabilised(m, h, y):
+    z, labels = m.lm_head(h)[:, :-1], y[:, 1:, None].clamp(min=0)
+    others = torch.where(torch.arange(z.shape[-1]) == labels, -torch.inf, z - z.gather(-1, labels))
+    return masked_mean(F.softplus(others.logsumexp(-1)), y)
+
+
 def indexed(m, h, y):
     negative = -m.lm_head(h[:, :-1]).flatten(0, 1).log_softmax(1)
     return masked_mean(negative[torch.arange(18), y[:, 1:].flatten().clamp(min=0)].view(2, 9), y)
@@ -143,7 +149,7 @@ def indexed(m, h, y):
 
 LOSSES = [
     two_ahead, second_loss_first, one_logits_two_losses, pieces_of_hidden_states, pieces_of_logits, z_loss_after,
-    z_loss_before, gathered, by_hand,
+    z_loss_before, gathered, by_hand, stabilised,
     lambda m, h, y: F.nll_loss(m.lm_head(h).log_softmax(-1)[:, :-1].flatten(0, 1), y[:, 1:].flatten()),
     lambda m, h, y: nn.NLLLoss()(nn.LogSoftmax(1)(m.lm_head(h)[:, :-1].mT), y[:, 1:]),
     lambda m, h, y: F.cross_entropy(einops.rearrange(m.lm_head(h)[:, :-1], "b n c -> b c n"), y[:, 1:]),
@@ -316,6 +322,9 @@ def test_lora_makes_nothing_of_the_frozen_weights_size():
         (lambda m, h, y: m.lm_head(h).argmax(), "argmax.. over positions"),
         (lambda m, h, y: m.lm_head(h).long(), r"long\(\).*logit_chunks"),
         (lambda m, h, y: m.lm_head(h).to(torch.int64), "a cast to torch.int64"),
+        (lambda m, h, y: m.lm_head(h) - h[..., :1], "differs from token to token"),
+        (lambda m, h, y: causal_loss(m.lm_head(h) - h[..., :1], y), "differs from token to token"),
+        (lambda m, h, y: m.lm_head(h).masked_fill(torch.ones(2, 10, VOCAB) > 0, -torch.inf).logsumexp(-1), "not one"),
         (lambda m, h, y: m.lm_head(h).view(2, -1), "across the vocabulary"),
         (lambda m, h, y: m.lm_head(h).chunk(2, -1), "along the vocabulary"),
         (lambda m, h, y: m.lm_head(h).mT[0], "after a transpose"),

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from lit_chunkce import GPT, ChunkedLMMixin, ChunkedLMModule, Entropy, TokenAccuracy, TokenStats
 from tests import toys
-from tests.toys import SGD, WORDS, Plain, Subclassed, causal_loss, loader, make_batch, trainer
+from tests.toys import SGD, VOCAB, Plain, Subclassed, causal_loss, loader, make_batch, trainer
 
 
 def twin_of(module):
@@ -27,7 +27,7 @@ def assert_same_weights(module, plain):
 
 @pytest.mark.parametrize("make", [Subclassed, lambda **options: ChunkedLMModule(Plain(), **options)])
 def test_logged_values(make):
-    table = torch.arange(WORDS) % 3
+    table = torch.arange(VOCAB) % 3
     module = make(
         types=["a.b", "c d", "none"], token_bytes=table, metrics=[TokenAccuracy(5), Entropy()], label_smoothing=0.2
     )
@@ -162,10 +162,10 @@ def test_manual_optimization_is_refused_at_the_start():
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_precisions_with_clipping(precision):
-    module, batch = ChunkedLMModule(GPT(WORDS, 16, 1, 1), learning_rate=0.02), make_batch()
+    module, batch = ChunkedLMModule(GPT(VOCAB, 16, 1, 1), learning_rate=0.02), make_batch()
     fitted = trainer(precision=precision, gradient_clip_val=1.0, accumulate_grad_batches=2)
     fitted.fit(module, loader([batch] * 30), loader([batch]))
-    assert fitted.callback_metrics["val/loss"] < math.log(WORDS) - 1
+    assert fitted.callback_metrics["val/loss"] < math.log(VOCAB) - 1
 
 
 def test_the_schedule_warms_up_and_decays():
@@ -187,7 +187,7 @@ class WithObjects(Subclassed):
 
 
 def test_checkpoints_load_with_weights_only():
-    module = WithObjects(Path("x"), z_loss=0.5, types=["a", "b"], token_bytes=torch.ones(WORDS), metrics=[Entropy()])
+    module = WithObjects(Path("x"), z_loss=0.5, types=["a", "b"], token_bytes=torch.ones(VOCAB), metrics=[Entropy()])
     saver, batch = ModelCheckpoint("."), make_batch()
     trainer(enable_checkpointing=True, callbacks=[saver]).fit(module, loader([batch]))
     assert torch.load(saver.best_model_path, weights_only=True)["hyper_parameters"]["z_loss"] == 0.5
@@ -203,7 +203,7 @@ def test_a_pretrained_model_trains_in_train_mode():
 
 
 def test_the_gpt_keeps_packed_documents_apart_and_is_causal():
-    model, ids = GPT(WORDS, 16, 2, 2), make_batch(rows=2)["input_ids"]
+    model, ids = GPT(VOCAB, 16, 2, 2), make_batch(rows=2)["input_ids"]
     packed = model(ids, position_ids=torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 5], list(range(10))]))
     assert_close(packed[:1, 4:], model(ids[:1, 4:]))
     assert_close(packed[1:, :7], model(ids[1:, :7]))

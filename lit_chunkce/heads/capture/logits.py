@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lit_chunkce._compat.capture import inside_autograd_function, tensor_without_data
 from lit_chunkce._untraced import untraced
+from lit_chunkce.heads.capture import reads
 from lit_chunkce.heads.capture.expression import HeadCall, Step, keep_vocab, sources
 from lit_chunkce.heads.capture.view import View, join_views
 from lit_chunkce.heads.errors import unsupported
@@ -73,7 +74,14 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        refuse(_find((*args, *(kwargs or {}).values())), f"{func}")
+        _find((*args, *(kwargs or {}).values())).refuse(f"{func}")
+
+    def refuse(self, operation: str, instead: str = "") -> NoReturn:
+        instead = instead or (
+            "A model may take cross_entropy, nll_loss or a gather of its labels, logsumexp and argmax. Do anything "
+            "else in a call without labels, or on logit_chunks(model, input_ids)."
+        )
+        raise unsupported(self.reader.name, f"it applies {operation} to its logits, which needs them whole. {instead}")
 
     def derived(self, view: View, is_view: bool = False) -> "LazyLogits":
         self.shares_memory |= is_view
@@ -103,14 +111,6 @@ _INSTEAD = {
 }
 
 
-def refuse(logits: LazyLogits, operation: str, instead: str = "") -> NoReturn:
-    instead = instead or (
-        "A model may take cross_entropy, nll_loss or a gather of its labels, logsumexp and argmax. Do anything else "
-        "in a call without labels, or on logit_chunks(model, input_ids)."
-    )
-    raise unsupported(logits.reader.name, f"it applies {operation} to its logits, which needs them whole. {instead}")
-
-
 def _find(values: Any) -> LazyLogits:
     nested = [item for value in values for item in (value if isinstance(value, (list, tuple)) else [value])]
     return next(value for value in nested if isinstance(value, LazyLogits))
@@ -121,11 +121,13 @@ def _dispatch(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = (kwargs.pop(key),)
     logits = _find((*args, *kwargs.values()))
     if inside_autograd_function() and not logits.reader.in_function:
-        refuse(logits, "an autograd.Function, or a reentrant checkpoint,", "Compute the head and its loss outside it.")
+        logits.refuse("an autograd.Function, or a reentrant checkpoint,", "Compute the head and its loss outside it.")
     if name.startswith("__") and name not in ("__getitem__", "__setitem__"):
         name = name.strip("_")
         if _ALIASES.get(name[1:], name[1:]) in _ELEMENTWISE and name[0] in "ri":
             name, args = (name[1:], args[::-1]) if name[0] == "r" else (name[1:] + "_", args)
+    if (adjusted := reads.adjusted_per_token(logits, name, args, kwargs)) is not None:
+        return adjusted
     if name in ("cat", "concat", "concatenate", "stack"):
         return _join(logits, torch.stack if name == "stack" else torch.cat, *args, **kwargs)
     if args and args[0] is logits and "out" not in kwargs:
@@ -143,9 +145,9 @@ def _elementwise(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: d
     if plain == "neg" and view.log_sign and not in_place:
         return logits.derived(replace(view, log_sign=-view.log_sign))
     if plain not in _ELEMENTWISE or "out" in kwargs or view.log_sign:
-        refuse(logits, f"{name}()", _INSTEAD.get(name, ""))
+        logits.refuse(f"{name}()", _INSTEAD.get(name, ""))
     if in_place and (logits.shares_memory or args[0] is not logits):
-        refuse(logits, f"{name}()", "They share memory with another tensor, so write it out of place.")
+        logits.refuse(f"{name}()", "They share memory with another tensor, so write it out of place.")
     result = logits.derived(view).view_
     dtype = view.dtype
 
@@ -155,17 +157,17 @@ def _elementwise(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: d
             return value
         if isinstance(value, LazyLogits):
             if value is not logits and not _same_positions(view, value.view_):
-                refuse(logits, f"{name}() of two sets of logits", "Take a loss of each, or name a later layer.")
+                logits.refuse(f"{name}() of two sets of logits", "Take a loss of each, or name a later layer.")
             dtype = torch.promote_types(dtype, value.view_.dtype)
             return part if value is logits else value.view_.parts[0]
         per_entry = view.axis == view.rows.ndim and value.shape[:-1].numel() == 1 and value.numel() == view.vocab
         if value.ndim > len(view.shape) or not (per_entry or value.numel() == 1):
-            refuse(logits, f"{name}() with a tensor of shape {tuple(value.shape)}")
+            logits.refuse(f"{name}() with a tensor of shape {tuple(value.shape)}")
         dtype = torch.promote_types(dtype, value.dtype) if value.ndim else dtype
         return value.reshape(-1) if value.ndim > 1 else value
 
     if any(isinstance(value, LazyLogits) for value in kwargs.values()):
-        refuse(logits, f"{name}() with logits as a keyword")
+        logits.refuse(f"{name}() with logits as a keyword")
     parts = tuple(
         Step(plain, _ELEMENTWISE[plain], tuple(operand(arg, part) for arg in args),
              {key: operand(value, part) for key, value in kwargs.items()})
@@ -173,7 +175,7 @@ def _elementwise(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: d
     )  # fmt: skip
     if in_place:
         if result.detached != view.detached:
-            refuse(logits, f"{name}() under no_grad")
+            logits.refuse(f"{name}() under no_grad")
         logits.view_ = replace(view, parts=parts)
         return logits
     return LazyLogits(replace(result, parts=parts, dtype=dtype), logits.reader)
@@ -205,7 +207,7 @@ def _cast(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: dict[str
     if (cast.dtype, cast.device) == (view.dtype, view.device):
         return logits
     if not cast.is_floating_point():
-        refuse(logits, f"a cast to {cast.dtype}")
+        logits.refuse(f"a cast to {cast.dtype}")
     target = (cast.dtype,) if cast.device == view.device else (cast.device, cast.dtype)
     return logits.derived(view.then("cast", Tensor.to, *target, dtype=cast.dtype, device=cast.device))
 
@@ -213,7 +215,7 @@ def _cast(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: dict[str
 def _reshape(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits:
     view = logits.view_.reshaped(getattr(torch.empty(logits.view_.shape, device="meta"), name)(*args, **kwargs).shape)
     if view is None:
-        refuse(logits, f"{name}() across the vocabulary")
+        logits.refuse(f"{name}() across the vocabulary")
     return logits.derived(view, is_view=True)
 
 
@@ -228,7 +230,7 @@ def _split(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: dict[st
     view, leading = logits.view_, args[: name != "unbind"]
     dim = kwargs.pop("dim", args[len(leading)] if len(args) > len(leading) else 0) % len(view.shape)
     if dim == view.axis:
-        refuse(logits, f"{name}() along the vocabulary")
+        logits.refuse(f"{name}() along the vocabulary")
     axis = view.axis - (name == "unbind" and dim < view.axis)
     pieces = getattr(view.rows, name)(*leading, dim=dim - (dim > view.axis), **kwargs)
     return tuple(logits.derived(view.selected(rows, axis), is_view=True) for rows in pieces)
@@ -240,7 +242,7 @@ def _join(logits: LazyLogits, join: Callable[..., Tensor], tensors: Any, dim: in
     if all(isinstance(tensor, LazyLogits) for tensor in tensors) and dim % dims != dims - 1:
         view = join_views([tensor.view_ for tensor in tensors], join, dim % dims)
     if view is None:
-        refuse(logits, f"{join.__name__}() along the vocabulary, or with other tensors,")
+        logits.refuse(f"{join.__name__}() along the vocabulary, or with other tensors,")
     return logits.derived(view)
 
 
@@ -250,14 +252,14 @@ def _index(logits: LazyLogits, key: Any) -> Tensor:
     repeats = any(isinstance(part, list) or (isinstance(part, Tensor) and part.dtype != torch.bool) for part in leading)
     view = view.selected(view.rows[leading])
     if repeats:
-        view = view.compacted() or refuse(logits, "indexing by a list of positions")
+        view = view.compacted() or logits.refuse("indexing by a list of positions")
     if isinstance(last, Tensor) and repeats and last.shape == view.rows.shape:  # logits[arange(n), labels]
-        return _at_labels(logits.derived(view), last)
+        return reads.at_labels(logits.derived(view), last)
     if not (isinstance(last, slice) and last.start in (None, 0) and last.step in (None, 1)):
-        refuse(logits, "indexing of the vocabulary", "Gather the labels, or cut padding off with [..., :size].")
+        logits.refuse("indexing of the vocabulary", "Gather the labels, or cut padding off with [..., :size].")
     if (vocab := len(range(view.vocab)[last])) != view.vocab:
         if view.log_sign:
-            refuse(logits, "indexing of the vocabulary after log_softmax")
+            logits.refuse("indexing of the vocabulary after log_softmax")
         view = view.then(
             "keep_vocab", keep_vocab, vocab, vocab=vocab, in_order=logits.view_.in_order and _is_all(leading)
         )
@@ -267,7 +269,7 @@ def _index(logits: LazyLogits, key: Any) -> Tensor:
 def _assign(logits: LazyLogits, key: Any, value: Any) -> None:
     leading, last = _split_key(logits, key)
     if not isinstance(value, (int, float)) or not _is_all(leading):
-        refuse(logits, "item assignment")
+        logits.refuse("item assignment")
     chosen = torch.zeros(logits.view_.vocab, dtype=torch.bool, device=logits.view_.device)
     chosen[last] = True
     _elementwise(logits, "masked_fill_", (logits, chosen, value), {})
@@ -281,70 +283,12 @@ def _split_key(logits: LazyLogits, key: Any) -> tuple[tuple[Any, ...], Any]:
     """An index as its part for the positions and its part for the vocabulary."""
     view, parts = logits.view_, list(key) if isinstance(key, tuple) else [key]
     if view.axis != view.rows.ndim:
-        refuse(logits, "indexing after a transpose", "Index them first.")
+        logits.refuse("indexing after a transpose", "Index them first.")
     masks = [part for part in parts if isinstance(part, Tensor) and part.dtype == torch.bool]
     used = sum(part is not None and part is not Ellipsis for part in parts) + sum(mask.ndim - 1 for mask in masks)
     gap = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
     parts[gap : gap + 1] = [slice(None)] * (len(view.shape) - used)
     return tuple(parts[:-1]), parts[-1]
-
-
-def _along_vocab(logits: LazyLogits, name: str, dim: Any) -> View:
-    view = logits.view_
-    dims = dim if isinstance(dim, (tuple, list)) else [dim]
-    if [None if dim is None else dim % len(view.shape) for dim in dims] != [view.axis]:
-        refuse(logits, f"{name}() over positions")
-    return logits.derived(view).view_
-
-
-def _log_softmax(logits: LazyLogits, dim: int | None = None, dtype: Any = None, **_: Any) -> LazyLogits:
-    view = _along_vocab(logits, "log_softmax", dim)
-    if view.log_sign < 0:
-        refuse(logits, "log_softmax() after a negation")
-    return LazyLogits(replace(view, log_sign=1, dtype=dtype or view.dtype), logits.reader)
-
-
-def _per_token(name: str) -> Callable[..., Tensor]:
-    def read(logits: LazyLogits, dim: Any = None, keepdim: bool = False) -> Tensor:
-        view = _along_vocab(logits, name, dim)
-        if view.log_sign < 0 or (view.log_sign and name == "logsumexp"):
-            refuse(logits, f"{name}() after log_softmax")
-        values: Tensor = getattr(logits.reader, name)(view)
-        return values.unsqueeze(view.axis) if keepdim else values
-
-    return read
-
-
-def _gather(logits: LazyLogits, dim: int, index: Tensor, **_: Any) -> Tensor:
-    view = _along_vocab(logits, "gather", dim)
-    if index.shape[view.axis] != 1 or index.squeeze(view.axis).shape != view.rows.shape:
-        refuse(logits, "gather() of more than each position's label", "Use model_soft_cross_entropy for several.")
-    return _at_labels(logits, index.squeeze(view.axis)).unsqueeze(view.axis)
-
-
-def _at_labels(logits: LazyLogits, labels: Tensor) -> Tensor:
-    view = logits.derived(logits.view_).view_
-    logprobs = logits.reader.label_logprobs(view, labels)
-    return view.log_sign * logprobs if view.log_sign else logprobs + logits.reader.logsumexp(view)
-
-
-def _cross_entropy(
-    logits: LazyLogits, target: Tensor, size_average: Any = None, reduce: Any = None, **rest: Any
-) -> Any:
-    view = logits.derived(logits.view_).view_
-    if target.is_floating_point() or size_average is not None or reduce is not None or view.log_sign < 0:
-        refuse(logits, "a cross-entropy with soft targets, size_average or reduce", "Use model_soft_cross_entropy.")
-    if view.axis != min(1, view.rows.ndim) or view.rows.shape != target.shape:
-        raise ValueError(
-            f"{logits.reader.name} compares logits of {tuple(view.shape)} with labels of {tuple(target.shape)}."
-        )
-    return logits.reader.cross_entropy(view, target, **rest)
-
-
-def _nll_loss(logits: LazyLogits, target: Tensor, **rest: Any) -> Any:
-    if logits.view_.log_sign != 1:
-        refuse(logits, "nll_loss() without log_softmax", "If the head ends in one, name its linear layer with head=.")
-    return _cross_entropy(logits, target, **rest)
 
 
 _SPLITS = ("split", "chunk", "unbind")
@@ -353,7 +297,5 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "clone": lambda logits, **_: logits.derived(logits.view_),
     "detach": lambda logits: logits.derived(replace(logits.view_, detached=True), is_view=True),
     "data": lambda logits: logits.detach(),
-    "__getitem__": _index, "__setitem__": _assign, "log_softmax": _log_softmax, "gather": _gather,
-    "logsumexp": _per_token("logsumexp"), "argmax": _per_token("argmax"),
-    "cross_entropy": _cross_entropy, "nll_loss": _nll_loss,
+    "__getitem__": _index, "__setitem__": _assign, **reads.HANDLERS,
 }  # fmt: skip

@@ -26,6 +26,9 @@ class View:
     in_order: bool = True  # ``rows`` counts up through all tokens
     log_sign: int = 0  # 1 after log_softmax, and -1 if that was negated
     detached: bool = False
+    # These two differ from token to token, so no step can hold them. Only a logsumexp may follow.
+    offset: Tensor | None = None  # [..., 1], added to each position's logits
+    excluded: Tensor | None = None  # [..., V] bool: these logits were set to -inf
 
     @classmethod
     def of(cls, source: Source) -> "View":
@@ -36,6 +39,10 @@ class View:
     @property
     def shape(self) -> torch.Size:
         return torch.Size([*self.rows.shape[: self.axis], self.vocab, *self.rows.shape[self.axis :]])
+
+    @property
+    def is_adjusted(self) -> bool:
+        return self.offset is not None or self.excluded is not None
 
     @property
     def grid(self) -> torch.Size:
