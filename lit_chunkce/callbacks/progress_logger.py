@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lit_chunkce._compat.lightning_logs import withdraw_step_keys
 from lit_chunkce.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
 from lit_chunkce.callbacks.publishing import Exchange, data_parallel_group, is_logged, log_step
-from lit_chunkce.ops.sharding import is_dtensor
+from lit_chunkce.training.clipping import gradient_norm
 
 
 class ProgressLogger(LearningRateMonitor):
@@ -32,7 +32,8 @@ class ProgressLogger(LearningRateMonitor):
     def __init__(self) -> None:
         super().__init__(logging_interval="step")
         self.tokens_seen = 0  # on all ranks, up to the last logged step
-        self._unlogged: Tensor | int = 0  # on this rank, since then
+        self._unlogged: Tensor | int = 0  # on this rank, in the steps since then
+        self._in_step: Tensor | int = 0  # kept apart, since a resumed run starts an unfinished step again
         self._ranks = 1
         self._norm: Tensor | None = None
         self._first_step = self._batch_index = 0
@@ -50,21 +51,24 @@ class ProgressLogger(LearningRateMonitor):
         if trainer.loggers:  # LearningRateMonitor refuses to run without one
             super().on_train_start(trainer, *args, **kwargs)
         self._ranks = dist.get_world_size(data_parallel_group(trainer)) if spans_ranks(trainer) else 1
-        self._first_step, self._since = steps_done(trainer), time.perf_counter()
+        self._first_step, self._since, self._in_step = steps_done(trainer), time.perf_counter(), 0
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.loggers:
             super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         withdraw_step_keys(trainer, self._keys)
         self._keys, self._norm, self._batch_index = set(), None, batch_idx
-        self._unlogged = self._unlogged + _count_tokens(batch)
+        self._in_step = self._in_step + _count_tokens(batch)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if is_logged(trainer, self._batch_index, self._first_step):
             self._norm = _gradient_norm(trainer, optimizer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if ends_optimizer_step(trainer) and is_logged(trainer, batch_idx, self._first_step):
+        if not ends_optimizer_step(trainer):
+            return
+        self._end_step()
+        if is_logged(trainer, batch_idx, self._first_step):
             exchange = Exchange(trainer)
             self.join(exchange)
             exchange.run()
@@ -79,12 +83,16 @@ class ProgressLogger(LearningRateMonitor):
         """Add this step's values, unless they are logged. ``MetricsLogger`` calls this, to share its collective."""
         if self._keys:
             return
+        self._end_step()
         device = exchange.trainer.strategy.root_device
         norm = torch.zeros(1, device=device) if self._norm is None else self._norm.float().reshape(1)
         tokens = torch.zeros(1, dtype=torch.int64, device=device) + self._unlogged
         module = exchange.trainer.lightning_module
         exchange.add(tokens, lambda total: self._log_tokens(module, int(total)))
         exchange.add_floats(norm, lambda total: self._log_norm(module, float(total) / self._ranks))
+
+    def _end_step(self) -> None:
+        self._unlogged, self._in_step = self._unlogged + self._in_step, 0
 
     def _log_tokens(self, module: LightningModule, tokens: int) -> None:
         now = time.perf_counter()  # the exchange has waited for the device
@@ -115,20 +123,10 @@ def _count_tokens(batch: Any) -> Tensor | int:
 
 def _gradient_norm(trainer: Trainer, optimizer: Optimizer) -> Tensor | None:
     """None where the parameters hold no gradients, as under DeepSpeed."""
-    by_mesh: dict[object, list[Tensor]] = {}
-    for group in optimizer.param_groups:
-        for gradient in (parameter.grad for parameter in group["params"] if parameter.grad is not None):
-            values = gradient.coalesce().values() if gradient.is_sparse else gradient
-            by_mesh.setdefault(
-                (getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)), []
-            ).append(values)
-    norms: list[Any] = [torch.nn.utils.get_total_norm(gradients) for gradients in by_mesh.values()]
-    square = torch.zeros((), device=trainer.strategy.root_device)
-    for norm in norms:
-        square = square + (norm.full_tensor() if is_dtensor(norm) else norm).float().square()
-    model: Any = trainer.strategy.model
-    if isinstance(trainer.strategy, FSDPStrategy) and model.sharding_strategy.name != "NO_SHARD":
-        dist.all_reduce(square, group=model.process_group)  # its shards are plain tensors, and a rank may have none
-    elif not norms:
-        return None
+    norm, model = gradient_norm(optimizer), cast(Any, trainer.strategy.model)
+    if not isinstance(trainer.strategy, FSDPStrategy) or model.sharding_strategy.name == "NO_SHARD":
+        return norm
+    # FSDP's shards are plain tensors, and a rank may have none.
+    square = torch.zeros((), device=trainer.strategy.root_device) if norm is None else norm.float().square()
+    dist.all_reduce(square, group=model.process_group)
     return square.sqrt()

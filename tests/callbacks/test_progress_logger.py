@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 
-from lit_chunkce.callbacks.progress_logger import ProgressLogger
+from lit_chunkce import ProgressLogger
 from tests import toys
 from tests.callbacks.test_metrics_logger import Unrelated
 from tests.toys import causal_loss, loader, make_batch, trainer
@@ -56,3 +56,13 @@ def test_the_count_goes_on_after_a_resume(tmp_path):
     second = trainer(callbacks=[ProgressLogger()], max_epochs=2)
     second.fit(toys.Subclassed(), batches, ckpt_path=tmp_path / "first.ckpt")
     assert second.callback_metrics["train/tokens_seen"] == 120
+
+
+def test_an_unfinished_step_is_not_saved():
+    class Watch(lightning.Callback):
+        def on_train_batch_end(self, *_):
+            saved.append(logger.state_dict()["tokens_seen"])
+
+    saved, logger = [], ProgressLogger()
+    trainer(callbacks=[logger, Watch()], accumulate_grad_batches=2).fit(toys.Subclassed(), loader([make_batch()] * 6))
+    assert saved == [0, 40, 40, 80, 80, 120]
