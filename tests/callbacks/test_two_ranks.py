@@ -1,6 +1,7 @@
 """What the callbacks log on two real processes, and how often these talk."""
 
 import contextlib
+import gc
 import warnings
 from unittest import mock
 
@@ -11,8 +12,8 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
 import lit_chunkce as lc
-from lit_chunkce.callbacks.progress_logger import ProgressLogger
-from lit_chunkce.metrics.by_position import ByPosition
+from lit_chunkce import ByPosition, ProgressLogger
+from lit_chunkce.callbacks.memory.estimate import estimate_memory
 from tests import toys
 from tests.distributed.pool import Pool
 from tests.toys import causal_loss, loader, make_batch
@@ -72,11 +73,6 @@ def logged_steps():
 
 
 def sharded():
-    class Sharded(lc.ChunkedLMModule):
-        def configure_model(self):
-            for part in (*self.model.blocks, self.model):
-                fully_shard(part, mesh=self.device_mesh["data_parallel"])
-
     def spike(module, inputs):
         torch.empty(dist.get_rank() * 30 * 2**20, dtype=torch.uint8)
 
@@ -93,6 +89,30 @@ def sharded():
     assert trainer.callback_metrics["train/grad_norm"].item() == pytest.approx(norm.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("case", [logged_steps, sharded])
+class Sharded(lc.ChunkedLMModule):
+    def configure_model(self):
+        for part in (*self.model.blocks, self.model):
+            fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+def estimates():
+    for is_sharded, length in [(False, 256), (True, 64)]:
+        model, monitor = lc.GPT(4096, 128, 4), lc.BackwardMemoryMonitor(1)
+        size = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
+        estimate = estimate_memory(
+            model, seq_len=length, device="cpu", chunk_head=True, data_parallel=2, sharded=is_sharded
+        )
+        strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if is_sharded else "ddp"
+        trainer = toys.trainer(devices=2, strategy=strategy, callbacks=[monitor], use_distributed_sampler=False)
+        gc.collect()
+        trainer.fit(
+            (Sharded if is_sharded else lc.ChunkedLMModule)(model), loader([torch.randint(4096, (1, length))] * 2)
+        )
+        first, second = monitor.history
+        unrelated = first["baseline_mib"] - (size / 2 if is_sharded else size)
+        assert estimate.peak_mib == pytest.approx(second["peak_mib"] - unrelated, rel=0.1)
+
+
+@pytest.mark.parametrize("case", [logged_steps, sharded, estimates])
 def test_on_two_ranks(pool, case):
     pool.run(case)

@@ -8,7 +8,9 @@ from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 
 from lit_chunkce import BackwardMemoryMonitor
 from lit_chunkce._compat.compile_events import around_each_compile, without_guarded_hooks
+from lit_chunkce._compat.fake_tensors import Fakes, base_of, writes_to_arguments
 from lit_chunkce._compat.profiler import AllocationProfiler, profiler_is_running
+from lit_chunkce.callbacks.memory.estimate import estimate_memory
 from tests import toys
 
 
@@ -52,3 +54,19 @@ def test_training_goes_on_without_one(monkeypatch, owner, name, records):
     with pytest.warns(UserWarning, match=f"{name}, a private name"):
         trainer.fit(toys.Subclassed(), toys.loader([toys.make_batch()]))
     assert (trainer.global_step, len(monitor.history)) == (1, records)
+
+
+def test_a_quickly_made_fake_is_what_the_constructor_makes():
+    fakes = Fakes()
+    meta = torch.empty(2, 3, dtype=torch.bfloat16, device="meta").t()
+    ours, theirs = fakes.wrap(meta), fakes.tensor_type(fakes.mode, meta, torch.device("cpu"))
+    assert (type(ours), vars(ours), repr(ours), ours.stride()) == (type(theirs), vars(theirs), repr(theirs), (1, 3))
+    assert (ours @ theirs.t()).shape == (3, 3)
+    assert base_of(ours.t()) is ours
+    assert [writes_to_arguments(op) for op in (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)] == [False, True]
+
+
+def test_only_estimating_needs_fake_tensors(monkeypatch):
+    monkeypatch.delattr(torch._subclasses.fake_tensor, "FakeTensorMode")
+    with pytest.raises(RuntimeError, match=r"Estimating memory needs .*FakeTensorMode"):
+        estimate_memory(toys.Plain(), seq_len=8)

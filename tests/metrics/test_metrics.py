@@ -11,7 +11,7 @@ from torchmetrics import MeanMetric, MetricCollection
 from torchmetrics.functional.text import perplexity
 
 import lit_chunkce as lc
-from lit_chunkce.metrics.by_position import ByPosition
+from lit_chunkce import ByPosition
 
 VOCAB, TYPES = 20, ["prose", "a/b, c", "unseen"]
 TABLE = [0, 0, *(1 + entry % 4 for entry in range(VOCAB - 2))]

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lit_chunkce._compat.compile_events import around_each_compile, without_guarded_hooks
+from lit_chunkce.heads.api import head_info
 
 
 class Place(NamedTuple):
@@ -44,6 +45,14 @@ def module_names(models: list[nn.Module]) -> dict[nn.Module, str]:
         for name, module in model.named_modules(prefix=type(model).__name__ if index else ""):
             names.setdefault(module, name)
     return names
+
+
+def chunked_head_of(models: list[nn.Module]) -> str | None:
+    """The name of the chunked head, if there is one."""
+    for candidate in (part for model in models for part in (model, *model.children())):
+        with contextlib.suppress(ValueError):
+            return head_info(candidate).name
+    return None
 
 
 def module_in_traceback(traceback: TracebackType | None, models: list[nn.Module]) -> str | None:

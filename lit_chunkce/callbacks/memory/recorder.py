@@ -15,10 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce.callbacks.memory.places import Place, PlaceTracker
+from lit_chunkce.callbacks.memory.places import Place, PlaceTracker, chunked_head_of
 from lit_chunkce.callbacks.memory.probes import AllocatorProbe, Probe, choose_probe
 from lit_chunkce.callbacks.memory.step import MIB, Holdings, StepMemory, holdings_of
-from lit_chunkce.heads.api import head_info
 
 PASSES = ("forward", "backward")
 _RECENT_STEPS = 20
@@ -55,13 +54,7 @@ class Recorder:
         self._models = [weakref.ref(known) for known in dict.fromkeys([*self.models, model])]
 
     def head(self) -> str | None:
-        """The name of the chunked head, if there is one."""
-        for candidate in (part for model in self.models for part in (model, *model.children())):
-            try:
-                return head_info(candidate).name
-            except ValueError:
-                continue
-        return None
+        return chunked_head_of(self.models)
 
     def watch(self, device: torch.device, profiler_in_use: bool, recorded: bool) -> None:
         """Start a probe, if this is recorded or measuring is free."""

@@ -1,0 +1,1 @@
+"""A training step on fake tensors, for ``estimate_memory`` and ``lightning plan``."""
