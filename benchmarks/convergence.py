@@ -1,4 +1,4 @@
-"""Exact against sampled gradients over several seeds, with validation loss split by word frequency.
+"""Exact against sampled gradients over several seeds, with validation loss split by token frequency.
 
 python -m benchmarks.convergence scratch --steps 600 --seeds 5 --tolerances 0.01 0.1
 python -m benchmarks.convergence finetune --steps 60 --seeds 3 --val-rows 120
@@ -14,13 +14,13 @@ import torch
 import lit_chunkce as lc
 from benchmarks.measure import table
 
-WORDS = 16384  # of the model that trains from scratch
+VOCAB = 16384  # of the model that trains from scratch
 BANDS = {"top 100": (0, 100), "to 1,000": (100, 1000), "rarer": (1000, 10**9)}  # by count in the training text
 
 
 def corpus(tokenizer_name: str | None, length: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Python's own prose and code, as rows of ``length`` + 1 tokens for training and for validation."""
-    data = lc.PythonTextDataModule(vocab_size=WORDS)
+    data = lc.PythonTextDataModule(vocab_size=VOCAB)
     data.setup("fit")
     splits = []
     for loader in (data.train_dataloader(), data.val_dataloader()):
@@ -38,7 +38,7 @@ def corpus(tokenizer_name: str | None, length: int) -> tuple[torch.Tensor, torch
 def train(args: argparse.Namespace, seed: int, tolerance: float, rows: torch.Tensor) -> torch.nn.Module:
     torch.manual_seed(seed)
     scratch = args.kind == "scratch"
-    model = lc.GPT(WORDS, heads=1) if scratch else lc.load_pretrained(args.model)
+    model = lc.GPT(VOCAB, heads=1) if scratch else lc.load_pretrained(args.model)
     lc.chunk_head(model, gradient_tolerance=tolerance)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3 if scratch else 1e-4, betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(

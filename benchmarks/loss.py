@@ -21,7 +21,7 @@ from lit_chunkce import linear_cross_entropy
 class Case:
     tokens: int = 4096
     width: int = 768
-    words: int = 50257
+    vocab: int = 50257
     ignored: float = 0.0
     trained: bool = True
     backward: bool = True
@@ -33,7 +33,7 @@ CASES = {
     "trained": Case(all_peers=True),
     "frozen": Case(ignored=0.7, trained=False, all_peers=True),
     "evaluation": Case(backward=False),
-    "wide": Case(tokens=1024, width=256, words=151936),
+    "wide": Case(tokens=1024, width=256, vocab=151936),
     "medium": Case(tokens=1024),
     "short": Case(tokens=128),
 }
@@ -42,8 +42,8 @@ CASES = {
 def make_inputs(case: Case, device: str) -> tuple[Tensor, Tensor, Tensor]:
     torch.manual_seed(0)
     hidden = torch.randn(case.tokens, case.width, device=device).to(case.dtype).requires_grad_(case.backward)
-    weight = (torch.randn(case.words, case.width, device=device) / case.width**0.5).to(case.dtype)
-    labels = torch.randint(case.words, (case.tokens,), device=device)
+    weight = (torch.randn(case.vocab, case.width, device=device) / case.width**0.5).to(case.dtype)
+    labels = torch.randint(case.vocab, (case.tokens,), device=device)
     labels[torch.rand(case.tokens, device=device) < case.ignored] = -100
     return hidden, weight.requires_grad_(case.backward and case.trained), labels
 
@@ -64,7 +64,7 @@ def fastest_bare(hidden: Tensor, weight: Tensor, device: str, **work: int) -> Ca
             itertools.product((512, 2048), (2048, len(weight)), (False, True)),
             (hidden[:2048], weight[:8192]),
         )
-    variants = [functools.partial(peers.bare_matmuls, rows=r, tile=t, word_major=m, **work) for r, t, m in choices]
+    variants = [functools.partial(peers.bare_matmuls, rows=r, tile=t, vocab_major=m, **work) for r, t, m in choices]
     best = fastest({str(index): functools.partial(run, *sample) for index, run in enumerate(variants)}, device)
     return functools.partial(variants[int(best)], hidden, weight)
 

@@ -29,7 +29,7 @@ def main() -> None:
     )
     for tokens in (4096, 40960):  # a narrow head, so that this takes a minute; the logits' size does not depend on it
         case = Case(tokens, width=32)
-        gradients = 4 * case.width * (case.tokens + case.words) / MIB
+        gradients = 4 * case.width * (case.tokens + case.vocab) / MIB
         print(f"D=32, {tokens} tokens: {peak_mib(linear_cross_entropy, case) - gradients:.1f} MiB beside the gradients")
 
     figure = Figure(figsize=(6, 3.6), layout="constrained")

@@ -1,6 +1,7 @@
 """Other ways to get the same loss, and the bare matmuls that bound them all."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import torch
@@ -54,6 +55,11 @@ def available(device: str, chunk_sizes: tuple[int, ...]) -> dict[str, Loss]:
     peers["torch.compile"] = torch.compile(plain, dynamic=False)
     if device == "cuda":
         with contextlib.suppress(ImportError):
+            from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+            # Its search for the best tiling would not fit the time limit of gpu_check.
+            peers["quack, not autotuned"] = functools.partial(chunked_linear_cross_entropy, tuned=False)
+        with contextlib.suppress(ImportError):
             from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
             liger = LigerFusedLinearCrossEntropyLoss()
@@ -74,7 +80,7 @@ def bare_matmuls(
     to_weight: bool,
     rows: int,
     tile: int,
-    word_major: bool,
+    vocab_major: bool,
 ) -> None:
     """Only the matmuls of an exact method, with their results allocated. ``logits`` counts the forward ones."""
     hidden_grad = torch.zeros_like(hidden) if to_hidden else None
@@ -87,7 +93,7 @@ def bare_matmuls(
             for _ in range(logits):
                 z = (
                     torch.mm(w, h.T, out=flat.view(len(w), -1)).T
-                    if word_major
+                    if vocab_major
                     else torch.mm(h, w.T, out=flat.view(len(h), -1))
                 )
             if hidden_grad is not None:

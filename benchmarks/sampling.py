@@ -36,7 +36,7 @@ def main() -> None:
     for trained in (True, False):
         weight.requires_grad_(trained)
         runs = {"bare matmuls": fastest_bare(hidden, weight, "cpu", logits=1, to_hidden=True, to_weight=trained)}
-        # 1e-9 keeps too many words, so it shows what falling back to the exact path costs.
+        # 1e-9 keeps too many entries, so it shows what falling back to the exact path costs.
         runs |= {f"lit_chunkce, {value}": with_tolerance(value) for value in ((0, 1e-9, 0.01) if trained else (0.01,))}
         gradient_bytes = hidden.nbytes + weight.nbytes * trained
         print(f"{'Trained' if trained else 'Frozen'} head\n\n{report(runs, gradient_bytes, args.rounds)}\n", flush=True)

@@ -34,12 +34,14 @@ def one_thread_until_timed() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
-def interleave(runs: Runs, rounds: int, device: str = "cpu", warm_ups: Runs | None = None) -> dict[str, Timing]:
-    return _on_a_gpu(runs, rounds) if device == "cuda" else _in_turns(runs, rounds, warm_ups or {})
+def interleave(
+    runs: Runs, rounds: int, device: str = "cpu", warm_ups: Runs | None = None, with_peak: bool = True
+) -> dict[str, Timing]:
+    return _on_a_gpu(runs, rounds) if device == "cuda" else _in_turns(runs, rounds, warm_ups or {}, with_peak)
 
 
 def fastest(runs: Runs, device: str = "cpu") -> str:
-    timings = interleave(runs, 5 if device == "cuda" else 1, device)
+    timings = interleave(runs, 5 if device == "cuda" else 2, device, with_peak=False)
     return min(timings, key=lambda name: sum(timings[name].seconds) or float("inf"))
 
 
@@ -63,7 +65,8 @@ def _on_a_gpu(runs: Runs, rounds: int) -> dict[str, Timing]:
     timings = {name: Timing() for name in runs}
     for name, run in runs.items():
         try:
-            run()
+            for _ in range(3):  # a CUDA graph is recorded at the second call
+                run()
             timings[name].peak = peak_bytes(run, "cuda")
         except Exception as error:
             timings[name].error = f"{type(error).__name__}: {error}"
@@ -77,7 +80,7 @@ def _on_a_gpu(runs: Runs, rounds: int) -> dict[str, Timing]:
     return timings
 
 
-def _contend(run, warm_up, rounds, pipe) -> None:
+def _contend(run, warm_up, rounds, with_peak, pipe) -> None:
     def timed() -> None:
         pipe.send(None)
         pipe.recv()
@@ -89,12 +92,15 @@ def _contend(run, warm_up, rounds, pipe) -> None:
         torch.set_num_threads(THREADS)
         if warm_up is not None:
             warm_up()
-        pipe.send(max(peak_bytes(timed) for _ in range(rounds)))
+        peak = peak_bytes(run) if with_peak else 0  # apart, because the profiler slows small operations
+        for _ in range(rounds):
+            timed()
+        pipe.send(peak)
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}")
 
 
-def _in_turns(runs: Runs, rounds: int, warm_ups: Runs) -> dict[str, Timing]:
+def _in_turns(runs: Runs, rounds: int, warm_ups: Runs, with_peak: bool) -> dict[str, Timing]:
     context, timings, children = multiprocessing.get_context("fork"), {name: Timing() for name in runs}, {}
 
     def receive(name: str) -> object:
@@ -109,9 +115,11 @@ def _in_turns(runs: Runs, rounds: int, warm_ups: Runs) -> dict[str, Timing]:
     try:
         for name, run in runs.items():
             ours, theirs = context.Pipe()
-            children[name] = context.Process(target=_contend, args=(run, warm_ups.get(name), rounds, theirs)), ours
+            arguments = (run, warm_ups.get(name), rounds, with_peak, theirs)
+            children[name] = context.Process(target=_contend, args=arguments), ours
             children[name][0].start()
             theirs.close()
+            ours.poll(None)  # one at a time, so that their peaks do not add up
         for _ in range(rounds):
             for name in working():
                 receive(name)  # it is ready

@@ -217,6 +217,7 @@ def distillation_loss(
         >>> distillation_loss(hidden, torch.zeros(2, 1), hidden, teacher, torch.tensor([0]))  # log(2)
         tensor(0.6931)
     """
+    own = options_for("distillation_loss", LossKeywords, options)
     check_number("teacher_logit_scale", teacher_logit_scale)
     if teacher_softcap is not None:
         check_positive("teacher_softcap", teacher_softcap)
@@ -226,9 +227,8 @@ def distillation_loss(
         logit_scale=teacher_logit_scale, softcap=teacher_softcap, vocab_size=teacher_vocab_size
     )
     request = Request(
-        "distillation", options_for("distillation_loss", LossKeywords, options), stats=bool(return_stats),
-        vocab_group=vocab_group, temperature=temperature, banned=banned, divergence=divergence, jsd_weight=jsd_weight,
-        hard_label_weight=hard_label_weight,
+        "distillation", own, stats=bool(return_stats), vocab_group=vocab_group, temperature=temperature, banned=banned,
+        divergence=divergence, jsd_weight=jsd_weight, hard_label_weight=hard_label_weight,
     )  # fmt: skip
     result = score(linear_head("weight", hidden, weight, bias), Targets(labels, token_weights), request, teacher)
     return result.value if result.stats is None else (result.value, result.stats)

@@ -143,7 +143,9 @@ class DistillationKeywords(CrossEntropyKeywords, LogprobKeywords, total=False):
 
 
 _OPTION_NAMES = tuple(LossOptions.__annotations__)
-_NAMES = {kind: tuple(kind.__annotations__) for kind in (HeadKeywords, ReductionKeywords, LossKeywords)}
+_NAMES: dict[type, tuple[str, ...]] = {
+    kind: tuple(kind.__annotations__) for kind in (HeadKeywords, ReductionKeywords, LossKeywords)
+}
 
 
 def options_for(receiver: str, accepted: type, keywords: Mapping[str, Any]) -> LossOptions:

@@ -99,7 +99,7 @@ def _flatten(
     if mode == "top_logprobs" and request.k > vocab_size:
         raise ValueError(f"k={request.k} is more than the vocabulary's {vocab_size} entries.")
 
-    constants = (targets.token_weights, class_weights, banned, targets.indices, targets.probabilities)
+    constants = [targets.token_weights, class_weights, banned, targets.indices, targets.probabilities]
     if teacher is not None:
         constants += _tensors(_local_teacher(teacher, head, labels, request.vocab_group, options, shard, vocab_size))
     inputs = Inputs(*_tensors(head), labels.long(), *[None if t is None else t.detach() for t in constants])

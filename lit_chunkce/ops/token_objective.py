@@ -48,11 +48,13 @@ def run_token_loss(inputs: Inputs, settings: Settings, function: TokenFunction) 
     )
     has_values = not (torch.compiler.is_compiling() or inputs.hidden.is_meta or is_fake(inputs.hidden) or transformed)
     if has_values and make_plan(inputs, settings).gradients_in_forward:
-        out = Outputs(*_PassWithFunction.apply(function, *inputs, *settings))
+        out = Outputs(*_PassWithFunction.apply(function, *inputs, *settings))  # type: ignore[no-untyped-call]
         logprobs, carrier = -out.nll, out.loss
     else:
-        # The weights still choose the tokens and make the divisor, but are applied below.
-        counted = None if inputs.token_weights is None else (inputs.token_weights != 0).to(inputs.token_weights.dtype)
+        counted = weights = inputs.token_weights
+        if weights is not None:  # they choose the tokens here, and are applied below. A wrong one stays wrong.
+            wrong = ~weights.isfinite() | (weights < 0) if settings.reduction == "mean" else ~weights.isfinite()
+            counted = (weights != 0).float().masked_fill(wrong, torch.nan)
         plain = settings._replace(has_objective=False, reduction="none")
         out = Outputs(*operator.FORWARD[settings.static_shapes](*inputs._replace(token_weights=counted), *plain))
         logprobs, carrier = -out.loss, None
@@ -62,6 +64,8 @@ def run_token_loss(inputs: Inputs, settings: Settings, function: TokenFunction) 
     per_token = [t.where(out.mask.view(-1, *[1] * (t.ndim - 1)), t.new_zeros(())) for t in function.per_token]
     mixes = _check(function, of_head, per_token, out.mask, settings.static_shapes) if has_values else None
     losses = function([tensor.clone() for tensor in of_head], per_token).to(logprobs.dtype)
+    if settings.static_shapes:  # NaN marks a bad label, and the objective may hide it
+        losses = losses.masked_fill(logprobs.isnan(), torch.nan)
     if function.z_loss:
         losses = losses + function.z_loss * out.logsumexp.square()
     loss, total_weight = reduce_losses(losses, out.mask, inputs.token_weights, settings.reduction)
@@ -110,7 +114,7 @@ def _check(
     mixes = torch.stack([_differ(one, other, mask) for one, other in zip(together, apart, strict=True)]).any()
 
     code = getattr(function.objective, "__code__", None) or type(function.objective)
-    if mask.device.type != "cpu" and (static_shapes or code in _PASSED):
+    if not _may_wait(mask.device, static_shapes, code):
         return mixes
     if mixes:
         raise ValueError(
@@ -120,6 +124,11 @@ def _check(
         )
     _PASSED.add(code)
     return None
+
+
+def _may_wait(device: torch.device, static_shapes: bool, code: object) -> bool:
+    """An accelerator is waited for at an objective's first call only."""
+    return device.type == "cpu" or not (static_shapes or code in _PASSED)
 
 
 def _differ(one: Tensor, other: Tensor, mask: Tensor) -> Tensor:

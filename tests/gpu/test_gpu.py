@@ -1,15 +1,23 @@
 """Run by ``python -m benchmarks.gpu_check``. They import nothing beyond torch, triton, lightning and pytest."""
 
-import lightning
+import functools
+import warnings
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+import lit_chunkce as lc
 from benchmarks.measure import MIB, peak_bytes
-from lit_chunkce import GPT, BackwardMemoryMonitor, ChunkedLMModule, linear_cross_entropy, token_logprobs
+from lit_chunkce import GPT, ChunkedLMModule, linear_cross_entropy, token_logprobs
 from tests import reference as ref
 
 pytestmark = pytest.mark.gpu
+
+
+def assert_no_worse_than_twice_plain(found, plain, exact):
+    for ours, theirs, truth in zip(found, plain, exact, strict=True):
+        assert ref.relative_error(ours, truth) <= 2 * ref.relative_error(theirs, truth) + 1e-6
 
 
 @pytest.mark.parametrize("backend_name", ["triton", "torch"])
@@ -24,8 +32,7 @@ def test_no_worse_than_twice_plain(backend_name, dtype, options):
     plain = ref.with_gradients(ref.plain_loss(hidden, weight, labels, **options).sum(), hidden, weight)
     wide = ref.in_float64(hidden, weight)
     exact = ref.with_gradients(ref.plain_loss(*wide, labels, **options).sum(), *wide)
-    for ours, theirs, truth in zip(found, plain, exact, strict=True):
-        assert ref.relative_error(ours, truth) <= 2 * ref.relative_error(theirs, truth) + 1e-6
+    assert_no_worse_than_twice_plain(found, plain, exact)
 
 
 def test_stats_and_entropy_gradients():
@@ -95,23 +102,76 @@ def test_tensors_on_another_device():
     assert_close(linear_cross_entropy(hidden, weight, labels, backend="triton"), ref.plain_loss(hidden, weight, labels))
 
 
-def test_the_monitor_agrees_with_the_allocator():
-    seen = {}
-
-    class Module(ChunkedLMModule):
-        def backward(self, loss):
-            start = torch.cuda.memory_allocated()
-            torch.empty(512 * MIB, dtype=torch.uint8, device="cuda")
-            loss.backward()
-            seen.update(peak=torch.cuda.max_memory_allocated() / MIB, start=start / MIB)
-
-    monitor = BackwardMemoryMonitor(every_n_steps=1)
-    trainer = lightning.Trainer(
-        accelerator="cuda", devices=1, max_steps=2, logger=False, enable_checkpointing=False, callbacks=[monitor]
+@pytest.mark.parametrize("stairs", [0, 40])  # with stairs, every block of the kernel raises the shift
+def test_one_chunk_in_bfloat16(stairs):
+    hidden, weight, labels = ref.problem(300, 64, 20_001, torch.bfloat16, device="cuda")
+    bias = (torch.arange(20_001, device="cuda") // 4096 * stairs).bfloat16()
+    wide = ref.in_float64(hidden, weight)
+    assert_no_worse_than_twice_plain(
+        ref.with_gradients(3 * linear_cross_entropy(hidden, weight, labels, bias=bias), hidden, weight),
+        ref.with_gradients(3 * ref.plain_loss(hidden, weight, labels, bias=bias), hidden, weight),
+        ref.with_gradients(3 * ref.plain_loss(*wide, labels, bias=bias.double()), *wide),
     )
-    trainer.fit(Module(GPT(512)), torch.utils.data.DataLoader(torch.randint(512, (4, 64)), batch_size=2))
-    record = monitor.history[-1]
-    assert record["backward_peak_mib"] == pytest.approx(seen["peak"], abs=0.1)
-    assert record["backward_spike_mib"] == pytest.approx(seen["peak"] - seen["start"], abs=0.1)
-    assert record["reserved_peak_mib"] >= record["backward_peak_mib"] >= 512
-    monitor.save_snapshot("snapshot.pickle")
+
+
+def test_llama_3_8b_at_2048_tokens_peaks_under_1650_mib():
+    hidden, weight, labels = ref.problem(2048, 4096, 128_256, torch.bfloat16, ignored=0, device="cuda")
+    linear_cross_entropy(hidden[:64], weight, labels[:64])  # cuBLAS takes its workspace
+    assert peak_bytes(lambda: linear_cross_entropy(hidden, weight, labels).backward(), "cuda") < 1650 * MIB
+
+
+@pytest.mark.parametrize("name", ["forward_kl", "reverse_kl", "jsd", "given", "token_loss", "top", "soft"])
+def test_the_other_objectives(name):
+    hidden, weight, labels = ref.problem(200, 64, 9001, torch.bfloat16, ignored=0, device="cuda")
+    teacher, indices = (hidden.detach().flip(0), weight.detach()), torch.randint(9001, (200, 8), device="cuda")
+    q = torch.rand(200, 8, device="cuda") / 8
+
+    def plain(hidden, weight):
+        z = ref.plain_logits(hidden, weight)
+        if name in ("given", "token_loss"):
+            return ref.plain_logprobs(z, labels).pow(1 + (name == "token_loss")).abs().mean()
+        if name == "top":
+            return z.log_softmax(1).gather(1, found_indices).mean()
+        if name == "soft":
+            return -(z.log_softmax(1).gather(1, indices) * q).sum(1).mean()
+        return ref.plain_divergence(z, ref.plain_logits(*(part.to(hidden.dtype) for part in teacher)), name).mean()
+
+    if name == "given":
+        loss = lc.chunked_cross_entropy(hidden @ weight.T, labels)
+    elif name == "token_loss":
+        loss = lc.token_loss(hidden, weight, labels, torch.square, chunk_size=128)
+    elif name == "top":
+        logprobs, found_indices = lc.top_logprobs(hidden, weight, 8)
+        loss = logprobs.mean()
+        assert_close(logprobs, ref.plain_logits(hidden, weight).log_softmax(1).topk(8).values, atol=0.1, rtol=0)
+    elif name == "soft":
+        loss = lc.soft_cross_entropy(hidden, weight, indices, q, chunk_size=128)
+    else:
+        loss = lc.distillation_loss(hidden, weight, *teacher, labels, divergence=name, chunk_size=128)
+    wide = ref.in_float64(hidden, weight)
+    found, theirs = (ref.with_gradients(value, hidden, weight)[1:] for value in (loss, plain(hidden, weight)))
+    assert_no_worse_than_twice_plain(found, theirs, ref.with_gradients(plain(*wide), *wide)[1:])
+
+
+@pytest.mark.parametrize("static_shapes", [False, True])
+def test_reduce_overhead_follows_each_batchs_mask(static_shapes):
+    loss = functools.partial(linear_cross_entropy, static_shapes=static_shapes)
+    compiled = torch.compile(loss, mode="reduce-overhead", fullgraph=True)
+    for ignored in (0.1, 0.5, 0.9, 0.3):
+        torch.compiler.cudagraph_mark_step_begin()
+        hidden, weight, labels = ref.problem(128, 64, 5000, torch.bfloat16, ignored, device="cuda")
+        assert_close(*(ref.with_gradients(run(hidden, weight, labels), hidden, weight) for run in (compiled, loss)))
+
+
+def test_a_step_through_the_module_waits_once():
+    module = ChunkedLMModule(GPT(512)).cuda()
+    batch = {"input_ids": torch.randint(512, (2, 64), device="cuda")}
+    module.training_step(batch).backward()  # the first call tries the head and the kernel
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            module.training_step(batch).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing" in str(warning.message) for warning in seen) <= 1

@@ -8,10 +8,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy
+from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy, soft_cross_entropy, token_loss
 from lit_chunkce.ops import operator
 from lit_chunkce.ops.backends.choose import assume_device
-from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss
 from tests import reference as ref
 
 triton_backend = pytest.importorskip("lit_chunkce.ops.backends.triton_backend")

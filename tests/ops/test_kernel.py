@@ -13,18 +13,19 @@ from lit_chunkce.ops.backends import choose as backends
 from tests import reference as ref
 
 triton_backend = pytest.importorskip("lit_chunkce.ops.backends.triton_backend")
+TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
 needs_interpreter = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="runs the kernel on the CPU")
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_it_compiles_without_spills_and_with_16_byte_loads(target):
+def test_they_compile_for_four_targets_without_spills_and_with_16_byte_loads():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernel.py")
-    variants = json.loads(subprocess.check_output([sys.executable, script, target], env=environment))
-    assert len(variants) == 4
-    for name, found in variants.items():
-        assert (found["spilled"], found["wide_loads"]) == (0, True), (name, found)
-        assert found["wide_stores"] or name == "evaluation"
+    targets = json.loads(subprocess.check_output([sys.executable, script], env=environment))
+    assert {target: len(variants) for target, variants in targets.items()} == dict.fromkeys(TARGETS, 7)
+    for target, variants in targets.items():
+        for name, found in variants.items():
+            assert (found["spilled"], found["wide_loads"]) == (0, True), (target, name, found)
+            assert found["wide_stores"] or name == "given 0"  # its forward writes no logit
 
 
 @needs_interpreter
@@ -86,3 +87,9 @@ def test_auto_picks_a_good_kernel(untried_kernel):
     state = torch.get_rng_state()
     assert backends.choose_backend("auto", torch.device("cpu"), torch.float32, True)[0] == "triton"
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_kernel_needs_a_gpu_or_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match="backend='triton' needs CUDA or ROCm tensors"):
+        linear_cross_entropy(*ref.problem(), backend="triton")

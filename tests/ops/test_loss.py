@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
+from lit_chunkce import LossOptions, chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
+from lit_chunkce.ops.request import Head, Request, Targets
+from lit_chunkce.ops.score import score
 from tests import reference as ref
 
 
@@ -140,6 +142,32 @@ def test_nan_at_counted_positions_shows(backend):
     assert distillation_loss(hidden, weight, dirty, weight, labels, divergence="reverse_kl", backend=backend).isnan()
 
 
+@pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "jsd", "cross_entropy"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_nan_teacher_gives_nan_gradients_so_that_a_scaler_skips_the_step(backend, kind, reduction):
+    hidden, weight, labels = ref.problem(ignored=0)
+    dirty = hidden.detach().index_fill(0, torch.tensor([2]), math.nan)
+    loss = distillation_loss(
+        hidden, weight, dirty, weight, labels, divergence=kind, reduction=reduction, backend=backend
+    )
+    _, of_hidden, of_weight = ref.with_gradients(loss.sum(), hidden, weight)
+    assert of_hidden.isnan().any(1).tolist() == [token == 2 for token in range(11)]
+    assert of_weight.isnan().all()
+
+
+def test_an_adapter_may_have_its_own_dtype(backend, half_matmuls):
+    hidden, weight, labels = ref.problem(12, 32, 100, torch.bfloat16)
+    adapter, weight = ref.problem(12, 4, 100, torch.float32)[:2], weight.detach()
+    head = Head(hidden, weight, adapter_hidden=adapter[0], adapter_weight=adapter[1])
+    loss = score(head, Targets(labels), Request("loss", LossOptions(backend=backend))).value
+    plain, wide = ref.plain_loss(hidden, weight, labels, adapter=adapter), ref.in_float64(hidden, *adapter)
+    exact = ref.with_gradients(ref.plain_loss(wide[0], weight.double(), labels, adapter=wide[1:]), *wide)[1:]
+    found, plain = (ref.with_gradients(value, hidden, *adapter)[1:] for value in (loss, plain))
+    for ours, theirs, truth in zip(found, plain, exact, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert ref.relative_error(ours, truth) <= 2 * ref.relative_error(theirs, truth)
+
+
 @pytest.mark.parametrize("budget", [None, 40_000])
 def test_the_lowest_index_wins_a_tie(backend, budget):
     weight = torch.zeros(9000 if budget is None else 700, 2)
@@ -225,6 +253,17 @@ def test_logits_that_exist(chunk_size, as_list):
     expected = F.cross_entropy(given.transpose(1, 2), targets, ignore_index=-1)
     assert_close(ref.with_gradients(loss, logits), ref.with_gradients(expected, logits))
     assert chunked_cross_entropy(given, torch.full((2, 7), -100)) == 0
+
+
+@pytest.mark.parametrize("static_shapes", [False, True])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, :-1], lambda x: x[..., :69], lambda x: x[..., ::2]])
+def test_logits_that_exist_on_either_back_end(backend, view, static_shapes):
+    logits = torch.randn(2, 4, 70, dtype=torch.float64, requires_grad=True)
+    labels = torch.randint(-1, 3, view(logits).shape[:-1])
+    options = LossOptions(ignore_index=-1, vocab_size=33, static_shapes=static_shapes, backend=backend)
+    loss = score(Head(view(logits)), Targets(labels), Request("loss", options)).value
+    expected = F.cross_entropy(view(logits)[..., :33].transpose(1, 2), labels, ignore_index=-1)
+    assert_close(ref.with_gradients(loss, logits), ref.with_gradients(expected, logits))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

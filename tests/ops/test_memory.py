@@ -4,7 +4,18 @@ import pytest
 import torch
 
 from benchmarks.measure import MIB, peak_bytes
-from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
+from lit_chunkce import (
+    LossOptions,
+    chunked_cross_entropy,
+    distillation_loss,
+    linear_cross_entropy,
+    soft_cross_entropy,
+    token_logprobs,
+    token_loss,
+    top_logprobs,
+)
+from lit_chunkce.ops.request import Head, Request, Targets
+from lit_chunkce.ops.score import score
 from tests import reference as ref
 
 WIDTH, VOCAB, BUDGET = 32, 3001, 2 * MIB
@@ -17,6 +28,12 @@ def distil(kind):
     )
 
 
+def with_adapter(hidden, weight, labels, **options):
+    low, high = (torch.zeros(len(tensor), 2, requires_grad=True) for tensor in (hidden, weight))
+    head = Head(hidden, weight, adapter_hidden=low, adapter_weight=high)
+    return score(head, Targets(labels), Request("loss", LossOptions(**options))).value
+
+
 LOSSES = {
     "mean": linear_cross_entropy,
     "none": lambda *a, **k: linear_cross_entropy(*a, reduction="none", **k).sum(),
@@ -26,6 +43,11 @@ LOSSES = {
     "entropy": lambda *a, **k: sum(token_logprobs(*a, return_entropy=True, softcap=5.0, **k)).sum(),
     "jsd": distil("jsd"),
     "forward_kl": distil("forward_kl"),
+    "kept_kl": lambda h, w, y, **k: distillation_loss(h, w, h.detach(), w.detach(), y, return_stats=True, **k)[0],
+    "token_loss": lambda *a, **k: token_loss(*a, torch.mul, with_entropy=True, **k),
+    "top": lambda h, w, y, **k: top_logprobs(h, w, 4, **k)[0].sum(),
+    "soft": lambda h, w, y, **k: soft_cross_entropy(h, w, y[:, None].expand(-1, 4), torch.ones(len(y), 4), **k),
+    "adapter": with_adapter,
     "sampled": lambda *a, **k: linear_cross_entropy(*a, gradient_tolerance=0.3, **k),
 }
 

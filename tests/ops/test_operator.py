@@ -9,10 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import peak_bytes
-from lit_chunkce import LossOptions, distillation_loss, linear_cross_entropy, token_logprobs
+from lit_chunkce import (
+    LossOptions,
+    distillation_loss,
+    linear_cross_entropy,
+    soft_cross_entropy,
+    token_logprobs,
+    token_loss,
+    top_logprobs,
+)
 from lit_chunkce.ops import operator
 from lit_chunkce.ops.backends.choose import assume_device
-from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss, top_logprobs
 from lit_chunkce.ops.request import Head, Request, Targets
 from lit_chunkce.ops.score import score
 from tests import reference as ref

@@ -6,8 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from lit_chunkce import LossOptions, distillation_loss, linear_cross_entropy, token_logprobs
-from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss, top_logprobs
+from lit_chunkce import (
+    LossOptions,
+    distillation_loss,
+    linear_cross_entropy,
+    soft_cross_entropy,
+    token_logprobs,
+    token_loss,
+    top_logprobs,
+)
 from lit_chunkce.ops.request import Head, Request, Targets
 from lit_chunkce.ops.score import score
 from tests import reference as ref

@@ -1,3 +1,4 @@
+import types
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from lit_chunkce import linear_cross_entropy, set_sampling_step
 from lit_chunkce.ops.backends.choose import assume_device
 from lit_chunkce.ops.engine import estimate as engine
 from lit_chunkce.ops.engine.device import DEVICES
+from lit_chunkce.ops.sampled.gradients import SampledGradients
 from tests import reference as ref
 
 
@@ -149,6 +151,12 @@ def test_it_is_exact_where_sampling_would_not_pay(host_branch, options):
     problem = zipf_problem()
     plain = {name: value for name, value in options.items() if name != "gradient_tolerance"}
     assert_close(gradients(problem, chunk_size=10, **options), gradients(problem, ref.plain_loss, **plain))
+
+
+def test_it_refuses_mps():
+    grid = types.SimpleNamespace(inputs=types.SimpleNamespace(hidden=types.SimpleNamespace(device=torch.device("mps"))))
+    with pytest.raises(ValueError, match="which MPS lacks"):
+        SampledGradients(grid)
 
 
 def test_a_later_chunk_may_turn_exact():

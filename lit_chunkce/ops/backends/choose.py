@@ -31,7 +31,7 @@ def assume_device(device_type: str) -> Iterator[None]:
         _assumed_device.reset(token)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, has_values: bool) -> tuple[str, str]:
     """The back end's name and the device's kind. Nothing is tried on a device whose tensors hold no values."""
     if assumed := _assumed_device.get():
@@ -55,9 +55,11 @@ def _prefers_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _in_a_thread(probe: Callable[[], T]) -> T:
+def _in_a_thread(device: torch.device, probe: Callable[[], T]) -> T:
     """A new thread has none of the caller's modes: autocast, a default device, fake tensors or a compiler's trace."""
     with ThreadPoolExecutor(1) as pool:
+        if device.type == "cuda":  # its current device would be the first
+            pool.submit(torch.cuda.set_device, device).result()
         return pool.submit(probe).result()
 
 
@@ -68,7 +70,7 @@ def _device_kind(device: torch.device, dtype: torch.dtype, has_values: bool) -> 
         return "cpu_bf16" if cpu_has_bfloat16() else "cpu"
     if device.type != "cuda":
         return "accelerator"
-    if dtype.itemsize >= 4 or not has_values or _in_a_thread(lambda: _adds_into_float32(device, dtype)):
+    if dtype.itemsize >= 4 or not has_values or _in_a_thread(device, lambda: _adds_into_float32(device, dtype)):
         return "cuda"
     return "accelerator"
 
@@ -108,7 +110,7 @@ def _kernel_fault(device: torch.device, dtype: torch.dtype) -> str:
         return ""
 
     try:
-        return _in_a_thread(compare)
+        return _in_a_thread(device, compare)
     except Exception as error:  # a missing package, a compiler or a driver can each fail in its own way
         return f"the Triton kernel failed to build or run ({type(error).__name__}: {error})"
 

@@ -19,7 +19,6 @@ from lit_chunkce.ops.objectives.divergence import Distillation
 
 BLOCK = 4096
 WARPS = 8
-DIVERGENCE_BLOCK = 2048  # it holds two rows
 _NO_COEFFICIENTS = (None,) * len(Coefficients._fields)
 
 
@@ -137,7 +136,7 @@ class DistillationTiles(Distillation):
                 _from(self.transforms[1].bias, columns), *self._constants, self.sums,
                 self.upstream if gradient else None,
                 KIND=KINDS[self.settings.divergence], NORMALISERS=normalisers, DIVERGENCE=divergence,
-                BLOCK=DIVERGENCE_BLOCK, num_warps=WARPS,
+                BLOCK=BLOCK, num_warps=WARPS,
             )  # fmt: skip
 
 

@@ -54,7 +54,7 @@ def divergence_kernel(
     p_maximum, q_maximum = tl.load(sums + token), tl.load(sums + stride + token)
     p_total, q_total = tl.load(sums + 2 * stride + token), tl.load(sums + 3 * stride + token)
     value, centre = tl.load(sums + 4 * stride + token), tl.load(sums + 5 * stride + token)
-    infinite = tl.zeros((BLOCK,), tl.int1)
+    infinite = 0
 
     if NORMALISERS:
         start = 0
@@ -74,7 +74,7 @@ def divergence_kernel(
             q = tl.exp(y)
             if KIND <= CROSS_ENTROPY:  # under the teacher: the terms so far move to the new maxima
                 terms, uncovered = _finite_ratio(y, z)
-                infinite |= uncovered
+                infinite |= tl.max(uncovered.to(tl.int32), 0)
                 if KIND == FORWARD_KL:
                     value += (q_drop - p_drop) * q_total
                 else:
@@ -101,7 +101,7 @@ def divergence_kernel(
             log_q = _cooled(y, coldness) - q_maximum - tl.log(q_total)
             if KIND == REVERSE_KL:
                 terms, uncovered = _finite_ratio(log_p, log_q)
-                infinite |= uncovered
+                infinite |= tl.max(uncovered.to(tl.int32), 0)
                 student_kl = tl.sum(tl.exp(log_p) * terms, 0)
                 value += student_kl
             else:
@@ -113,7 +113,6 @@ def divergence_kernel(
             start += BLOCK
 
     if NORMALISERS or DIVERGENCE:
-        any_infinite = tl.max(infinite.to(tl.int32), 0) > 0
         tl.debug_barrier()  # every thread has read the sums before one writes them
         tl.store(sums + token, p_maximum)
         tl.store(sums + stride + token, q_maximum)
@@ -121,7 +120,7 @@ def divergence_kernel(
         tl.store(sums + 3 * stride + token, q_total)
         tl.store(sums + 4 * stride + token, value)
         tl.store(sums + 5 * stride + token, centre)
-        tl.store(sums + 6 * stride + token, float("inf"), mask=any_infinite)
+        tl.store(sums + 6 * stride + token, float("inf"), mask=infinite > 0)
 
     if upstream is not None:
         out_row = row_start(out, out_stride, out_index, program)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce.ops.engine.arguments import DIFFERENTIABLE
-from lit_chunkce.ops.engine.operands import Grid, LinearHead, Product, Scratch, aligned_parts, length
+from lit_chunkce.ops.engine.operands import Grid, LinearHead, Product, Scratch, aligned_parts, large_empty, length
 from lit_chunkce.ops.sharding import all_reduce
 
 
@@ -64,6 +64,9 @@ class ProductGradients:
         self.zeroed = zeroed or not (grid.chunks and grid.tiles)
         self.hidden = self.weight = self.scaled_hidden = None
         self._rows_started = False
+        # Tiles often share one factor. Then dH is multiplied once, at the end, and so is H, at the start.
+        self._owed_factor: Tensor | None = None
+        self._hidden_factor: Tensor | None = None
         # With tiles in the outer loop a tile of dW is finished at once, so only that tile needs float32.
         self.sums_by_tile = plan.schedule == "two_pass" and weight.dtype != plan.wide
         if needs_grad[0]:
@@ -72,7 +75,7 @@ class ProductGradients:
         if needs_grad[1] and defers:
             self.scaled_hidden = weight.new_empty((tokens, product.width), dtype=plan.wide)
         elif needs_grad[1]:
-            self.weight = weight.new_empty(weight.shape, dtype=weight.dtype if self.sums_by_tile else plan.wide)
+            self.weight = large_empty(weight.shape, weight.dtype if self.sums_by_tile else plan.wide, weight.device)
             if self.zeroed or grid.settings.shard_size < weight.shape[0]:
                 self.weight[0 if self.zeroed else grid.settings.shard_size :].zero_()
 
@@ -91,15 +94,17 @@ class ProductGradients:
     def add_to_hidden(self, rows: slice, columns: slice, gradient: Tensor, factor: Tensor | None) -> None:
         total, weight = self.hidden_sum(rows), self.product.weight_tile(columns)
         first = columns.start == 0 if self.index is None else not self._rows_started
+        if first:
+            self._owed_factor = factor
+        elif factor is not self._owed_factor:
+            self._apply_owed_factor(total)
         out = total
-        if factor is not None and not first:
+        if factor is not self._owed_factor:
             out = self.scratch.per_token(f"{self.product.name} part of dH", length(rows), total.shape[1], self.wide)
         for part in aligned_parts(length(columns), self.accelerator):
-            store = part.start == 0 and (first or factor is not None)
+            store = part.start == 0 and (first or out is not total)
             add_product(self.scratch, out, gradient[:, part], weight[part], store=store, per_token=True)
-        if factor is not None and first:
-            total.mul_(factor[:, None])
-        elif factor is not None:
+        if factor is not None and out is not total:
             total.addcmul_(out, factor[:, None])
         self._rows_started = True
 
@@ -111,15 +116,24 @@ class ProductGradients:
             return
         if factor is not None:
             scaled = self.scratch.per_token(f"{self.product.name} scaled", length(rows), hidden.shape[1], hidden.dtype)
-            hidden = torch.mul(hidden, factor[:, None], out=scaled)
+            if columns.start == 0 or factor is not self._hidden_factor:
+                torch.mul(hidden, factor[:, None], out=scaled)
+            hidden, self._hidden_factor = scaled, factor
         total, store = self.weight_sum(columns), rows.start == 0 and not self.zeroed
         for part in aligned_parts(length(columns), self.accelerator):
             add_product(self.scratch, total[part], gradient[:, part].T, hidden, store=store, per_token=False)
 
     def finish_rows(self, rows: slice) -> None:
-        if self.hidden is not None and self.index is not None and self._rows_started:
-            self.hidden.index_add_(0, self.index[rows], self.hidden_sum(rows))
+        if self.hidden is not None and self._rows_started:
+            self._apply_owed_factor(self.hidden_sum(rows))
+            if self.index is not None:
+                self.hidden.index_add_(0, self.index[rows], self.hidden_sum(rows))
         self._rows_started = False
+
+    def _apply_owed_factor(self, total: Tensor) -> None:
+        if self._owed_factor is not None:
+            total.mul_(self._owed_factor[:, None])
+        self._owed_factor = None
 
     def weight_sum(self, columns: slice) -> Tensor:
         assert self.weight is not None

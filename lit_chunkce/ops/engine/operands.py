@@ -5,7 +5,9 @@ A ``Grid`` cuts the logits into chunks of visited tokens (``rows``) and tiles of
 weights, or from logits that exist already. A ``Transform`` turns raw logits into final ones.
 """
 
+import ctypes
 import math
+import mmap
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -21,6 +23,18 @@ def length(span: slice) -> int:
     return int(span.stop - span.start)
 
 
+def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """``torch.empty``, in huge pages where Linux has them, as NumPy asks for its large arrays.
+
+    From this size on the allocator maps fresh memory at every call, and faulting in small pages costs the loss 3 to 5%.
+    """
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= 32 * 2**20 and hasattr(mmap, "MADV_HUGEPAGE"):
+        start, size = round_up(tensor.data_ptr(), mmap.PAGESIZE), tensor.nbytes - 2 * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
 class Grid:
     """Everything that the parts of one pass share."""
 
@@ -30,8 +44,10 @@ class Grid:
         if rows and not settings.chunk_size:  # chunks of about equal size, because a short last one runs slowly
             rows = min(rows, round_up(math.ceil(len(tokens) / math.ceil(len(tokens) / rows)), 16))
         self.chunks, self.tiles = spans(len(tokens), max(rows, 1)), spans(settings.shard_size, plan.tile)
-        # On the CPU, W @ h.T can be twice as fast as h @ W.T.
-        vocab_major = not (plan.backend.row_stride_only or plan.device.accelerator or inputs.weight is None)
+        # For few tokens on the CPU, W @ h.T can be twice as fast as h @ W.T. Reductions prefer the other layout.
+        free = not (plan.backend.row_stride_only or plan.device.accelerator or inputs.weight is None)
+        few_tokens = rows <= plan.device.max_rows
+        vocab_major = free and not settings.top_k and (plan.whole_rows or plan.second_pass or few_tokens)
         if plan.defers_weight_grad:  # the buffer is an output then, whose shape may not depend on the mask
             rows = inputs.labels.numel()
         self.scratch = Scratch(plan, rows, inputs.hidden.device, vocab_major)
@@ -87,7 +103,7 @@ class Scratch:
 
     def flat(self, name: str, capacity: int, dtype: torch.dtype) -> Tensor:
         if (name, dtype) not in self._buffers:
-            self._buffers[name, dtype] = torch.empty(capacity, dtype=dtype, device=self.device)
+            self._buffers[name, dtype] = large_empty((capacity,), dtype, self.device)
         return self._buffers[name, dtype]
 
 

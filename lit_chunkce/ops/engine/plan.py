@@ -39,6 +39,7 @@ class Plan:
     sample_tile: int = 0  # sampled entries gathered at once; 0 where the gradients are exact
     keeps_exponentials: bool = False  # one sweep leaves exp(logits), which a factor a row makes the gradient
     defers_weight_grad: bool = False  # there is one chunk, and its dW matmul waits for backward
+    second_pass: bool = False  # the half of "two_pass" that runs in backward
     scratch_bytes: int = 0  # an upper bound
 
     @property
@@ -48,18 +49,25 @@ class Plan:
 
 @dataclass
 class _Cost:
-    """Scratch bytes are fixed + per_row · rows + per_entry · tile + per_cell · rows · tile."""
+    """Scratch bytes are fixed + per_row · rows + per_entry · tile + per_cell · rows · tile.
+
+    ``per_row_over_tile`` / tile adds to per_row, for what is kept for each tile of a row.
+    """
 
     fixed: int
     per_row: int
     per_entry: int
     per_cell: int
+    per_row_over_tile: int = 0
 
     def bytes(self, rows: int, tile: int) -> int:
-        return self.fixed + self.per_row * rows + (self.per_entry + self.per_cell * rows) * tile
+        return self.fixed + self.per_entry * tile + self._row(tile) * rows
 
     def rows_within(self, budget: int, tile: int) -> int:
-        return (budget - self.fixed - self.per_entry * tile) // (self.per_row + self.per_cell * tile)
+        return (budget - self.fixed - self.per_entry * tile) // self._row(tile)
+
+    def _row(self, tile: int) -> int:
+        return self.per_row + self.per_cell * tile + self.per_row_over_tile // tile
 
 
 def accumulate_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -79,7 +87,7 @@ def make_plan(inputs: Inputs, settings: Settings, *, second_pass: bool = False) 
     device, backend, wide = DEVICES[settings.device_kind], BACKENDS[settings.backend], accumulate_dtype(settings.dtype)
     blank = Plan("two_pass", False, _matmul_dtype(inputs, settings, device, backend), wide, device, backend)
     budget = settings.memory_budget or (2**62 if settings.chunk_size else device.budget)
-    candidates = [blank] if second_pass else _candidates(inputs, settings, blank)
+    candidates = [replace(blank, second_pass=True)] if second_pass else _candidates(inputs, settings, blank)
     for candidate in candidates:
         if (plan := _fit(inputs, settings, candidate, budget)) is not None:
             return plan
@@ -98,6 +106,11 @@ def reads_in_place(logits: Tensor, inputs: Inputs, settings: Settings) -> bool:
     """Whether logits that exist already need no buffer."""
     by_index = settings.top_k or inputs.indices is not None  # torch operations pick entries from the tile
     return BACKENDS[settings.backend].reads_in_place and logits.stride(-1) == 1 and not by_index
+
+
+def keeps_order(inputs: Inputs, settings: Settings) -> bool:
+    """Whether a token's raw logits are in the order of its final ones."""
+    return inputs.bias is None and inputs.banned is None and settings.logit_scale > 0
 
 
 def _matmul_dtype(inputs: Inputs, settings: Settings, device: Device, backend: Backend) -> torch.dtype:
@@ -149,7 +162,15 @@ def _fit(inputs: Inputs, settings: Settings, plan: Plan, budget: int) -> Plan | 
     row_width = round_up(settings.largest_shard, ALIGNMENT)
     buffered = plan.whole_rows or cost.per_cell > 0
     wanted = max(1, min(settings.chunk_size or device.max_rows, tokens) if buffered else tokens)
-    tiles = _tile_choices(min(device.tile, row_width) if plan.backend.work_tiles else row_width)
+    widest = device.tile if plan.backend.work_tiles else row_width
+    if plan.whole_rows and not cost.per_cell:  # each tile costs some small operations, so fewer rows get wider tiles
+        widest *= max(1, min(device.stretch, wanted * cost.per_row // budget))
+    elif settings.top_k:  # the wider the tile, the smaller the share of it that is searched
+        widest *= device.stretch
+    elif not (plan.whole_rows or plan.gradients_in_forward or settings.chunk_size) and row_width > widest:
+        wanted = max(1, min(tokens, device.max_rows * device.stretch))  # squarer tiles make faster matmuls
+        widest = round_up(widest // -(-wanted // device.max_rows), ALIGNMENT)
+    tiles = _tile_choices(min(widest, row_width))
     for tile in tiles:
         rows = min(wanted, cost.rows_within(budget, tile))
         if buffered:
@@ -214,9 +235,12 @@ def _cost(inputs: Inputs, settings: Settings, plan: Plan) -> _Cost:
         cost.per_row += ALIGNMENT * (8 + wide)  # the block that holds the prediction, and its indices
         cost.per_row += min(plan.device.tile, vocab) // ALIGNMENT * wide  # the maxima of the blocks
         cost.per_cell += wide * _work_tiles(settings, plan)
+    if plan.keeps_exponentials and plan.whole_rows:
+        cost.per_row_over_tile = 3 * wide * vocab  # each tile's shift and factor, and a stack of the factors
     if settings.top_k:
         cost.per_row += settings.top_k * 128  # the best so far, and the merge with a tile's
-        cost.per_cell += wide + 2  # final logits beside the raw ones; the candidates and their indices
+        cost.per_cell += 3  # the groups' maxima, and the candidates with their indices
+        cost.per_cell += wide * (not keeps_order(inputs, settings))  # final logits beside the raw ones
     if inputs.indices is not None:
         cost.per_row += inputs.indices.shape[-1] * 96  # the targets' columns, logits and gradients
 

@@ -111,9 +111,10 @@ class _Pass:
         gradients = self.gradients
         if self.grid.plan.dtype == torch.float16 and isinstance(gradients, HeadGradients) and self.grid.chunks:
             unit = (self.objective.gradient_bound().amax() / _FLOAT16_TARGET).clamp_(min=1e-30)
-            gradients.change_unit(unit if gradients.unit is None else unit.maximum(gradients.unit))
-            scaled = (None if part is None else part / gradients.unit for part in upstream[1:])
-            self.objective.set_upstream(rows, Upstream(upstream.loss / gradients.unit, *scaled))
+            unit = unit if gradients.unit is None else unit.maximum(gradients.unit)
+            gradients.change_unit(unit)
+            scaled = (None if part is None else part / unit for part in upstream[1:])
+            self.objective.set_upstream(rows, Upstream(upstream.loss / unit, *scaled))
 
 
 def _outputs(work: _Pass, objective: Objective, row_sums: Tensor) -> Outputs:
@@ -140,6 +141,8 @@ def _outputs(work: _Pass, objective: Objective, row_sums: Tensor) -> Outputs:
     kept_sums = row_sums.new_empty(0)
     if plan.schedule == "two_pass":
         kept_sums = torch.nn.functional.pad(row_sums, (0, tokens.mask.shape[0] - len(tokens)))
+        if settings.static_shapes:  # so that backward need not look for bad labels again
+            kept_sums.masked_fill_(tokens.weights.isnan(), torch.nan)
     if isinstance(gradients, HeadGradients) and (kept := gradients.terms[0].scaled_hidden) is not None:
         shape = (kept.shape[0], round_up(settings.shard_size, ALIGNMENT))
         logit_grad, scaled_hidden = grid.scratch.flat("student", shape[0] * shape[1], plan.dtype).view(shape), kept

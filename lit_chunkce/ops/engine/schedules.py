@@ -1,5 +1,7 @@
 """The chunk loops. Every loss, back end and kind of parallelism runs through these."""
 
+from torch import Tensor
+
 from lit_chunkce.ops.engine.gradients import Gradients, HeadGradients
 from lit_chunkce.ops.engine.operands import Grid
 from lit_chunkce.ops.objectives.base import Objective
@@ -30,13 +32,13 @@ def online(grid: Grid, objective: Objective, hard: CrossEntropy, gradients: Head
     """Two matmuls in one tile of memory, for a frozen head: sum exp(z - shift) @ W, as attention does."""
     head, term = gradients.head, gradients.terms[0]
     for rows in grid.chunks:
-        shift = None  # [rows]
+        shift: Tensor | None = None  # [rows]
         for columns in grid.tiles:
             tile = head.fill(rows, columns)  # [rows, columns]
             objective.scan(0, rows, columns, [tile])
-            earlier, shift = shift, hard.shifts[columns.start]
-            if earlier is not None and earlier is not shift:
-                term.hidden_sum(rows).mul_((earlier - shift).exp_()[:, None])
+            if shift is not None and shift is not hard.shifts[-1]:
+                term.hidden_sum(rows).mul_((shift - hard.shifts[-1]).exp_()[:, None])
+            shift = hard.shifts[-1]
             gradients.add(rows, columns, tile)
         objective.merge(0, rows)
         if shift is not None:  # the tiles left the label out, because its p - 1 needs full precision

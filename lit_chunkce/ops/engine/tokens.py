@@ -46,9 +46,7 @@ def select_tokens(inputs: Inputs, settings: Settings, count: int | None = None) 
     if inputs.token_weights is not None:
         weights = inputs.token_weights.reshape(-1).to(dtype).contiguous()
         mask &= weights != 0
-    faults = {}
-    if count is None or settings.static_shapes:
-        faults = _faults(inputs, settings, labels, mask, weights, targets=count is None)
+    faults = _faults(inputs, settings, labels, mask, weights) if count is None else {}
 
     if settings.static_shapes:
         weights = mask.to(dtype) if weights is None else weights.where(mask, 0)
@@ -71,11 +69,11 @@ def select_tokens(inputs: Inputs, settings: Settings, count: int | None = None) 
 
 
 def _faults(
-    inputs: Inputs, settings: Settings, labels: Tensor, mask: Tensor, weights: Tensor | None, *, targets: bool
+    inputs: Inputs, settings: Settings, labels: Tensor, mask: Tensor, weights: Tensor | None
 ) -> dict[str, Tensor]:
     """For each argument, the tokens that it spoils."""
     faults = {}
-    if targets and inputs.indices is not None and inputs.probabilities is not None:
+    if inputs.indices is not None and inputs.probabilities is not None:
         for name, wrong in _wrong_targets(inputs.indices, inputs.probabilities, settings).items():
             faults[name] = mask & wrong.any(-1).reshape(-1)
     faults["labels"] = mask & (labels != labels.clamp(0, settings.vocab_size - 1))

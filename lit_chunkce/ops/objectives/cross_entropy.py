@@ -46,8 +46,8 @@ class CrossEntropy(Objective):
         self.grid, self.settings, self.scratch, self.sums = grid, settings, grid.scratch, sums
         self.sweeps = 2 if settings.with_rank else 1  # the rank needs the label's logit first
         self.keeps_exponentials = grid.plan.keeps_exponentials and not settings.divergence
-        self.shifts: dict[int, Tensor] = {}  # of the kept exponentials, by the tile's first entry
-        # max z, Σ exp(z - max), Σ exp(z - max)·(z - max), the label's z, Σ c·z
+        self.shifts: list[Tensor] = []  # of the exponentials in each tile that is kept
+        # max z or a number near it, Σ exp(z - max), Σ exp(z - max)·(z - max), the label's z, Σ c·z
         self.maximum, self.total, self.moment, self.label_logit, self.weighted_logits = sums.unbind()
         self.labels = labels - settings.shard_start if settings.shard_start else labels
         self.predictions = torch.zeros_like(labels) if settings.with_predictions else labels.new_empty(0)
@@ -55,6 +55,8 @@ class CrossEntropy(Objective):
         bias = grid.vocab_vector(inputs.bias, is_global=False)
         banned = grid.vocab_vector(inputs.banned, is_global=True)
         self.transform = Transform(bias, settings.logit_scale, settings.softcap, banned)
+        # A matmul's logits are finite, or something has gone wrong that should show.
+        self.finite = inputs.weight is not None and bias is None and banned is None
         self.class_weights = grid.vocab_vector(inputs.class_weights, is_global=True)
         self.label_banned = None if inputs.banned is None else inputs.banned[labels]
         self.label_weights: Tensor | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_chunkce._compat.operators import process_group
 from lit_chunkce.ops.engine.arguments import Upstream
 from lit_chunkce.ops.engine.operands import length
+from lit_chunkce.ops.engine.plan import keeps_order
 from lit_chunkce.ops.objectives.base import Objective
 from lit_chunkce.ops.objectives.cross_entropy import CrossEntropy, over_factor
 from lit_chunkce.ops.sharding import all_reduce
@@ -128,11 +129,10 @@ class TopEntries(OnCrossEntropy):
 
     def __init__(self, hard: CrossEntropy) -> None:
         super().__init__(hard)
-        self.k, transform = hard.settings.top_k, hard.transform
+        self.k = hard.settings.top_k
         self.logits = hard.sums.new_empty(len(hard.labels), self.k)
         self.indices = torch.empty_like(self.logits, dtype=torch.int64)
-        # Then the raw logits are in the order of the final ones, and need no copy.
-        self._keeps_order = transform.bias is None and transform.banned is None and transform.scale > 0
+        self._keeps_order = keeps_order(hard.grid.inputs, hard.settings)  # then the search needs no copy of the tile
         self._best: tuple[Tensor, Tensor] | None = None  # of this chunk so far: logits, and this rank's entries
 
     def scan(self, sweep: int, rows: slice, columns: slice, tiles: list[Tensor]) -> None:
@@ -186,12 +186,7 @@ def _largest(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
         values, columns = z.topk(k, 1, sorted=False)
         return values, columns
     groups = z.shape[1] // members
-    dealt = z[:, : groups * members]
-    if z.stride(0) == 1:  # amax is only fast if its result has the input's layout
-        maxima = dealt.T.unflatten(0, (members, groups)).amax(0).T
-    else:
-        maxima = dealt.unflatten(1, (members, groups)).amax(1)
-    best = maxima.topk(k, 1, sorted=False).indices
+    best = z[:, : groups * members].unflatten(1, (members, groups)).amax(1).topk(k, 1, sorted=False).indices
     candidates = (best[:, None] + torch.arange(0, groups * members, groups, device=z.device)[:, None]).flatten(1)
     left_over = torch.arange(groups * members, z.shape[1], device=z.device)
     if len(left_over):

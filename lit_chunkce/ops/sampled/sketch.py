@@ -38,10 +38,10 @@ class Sketch:
             operand, _ = self._operand(centred.sub_(self.weight_mean @ self.directions), 1.0)
             self._weight = operand, operand[:, :-1].to(self.dtype).norm(dim=1)
         operand, lengths = self._weight
-        product = norms.new_zeros(length(rows), SKETCH_WIDTH)
+        product = norms.new_zeros(SKETCH_WIDTH, length(rows))  # on the CPU, this way round is twice as fast
         for tile in self.tiles:
-            product += self.head.tile(rows, tile) @ operand[tile]
-        return shares(norms * lengths, product[:, :-1]), product[:, -1]
+            product += operand[tile].T @ self.head.tile(rows, tile).T
+        return shares(norms * lengths, product[:-1]), product[-1]
 
     def of_weight(self, rows: slice) -> tuple[Tensor, Tensor]:
         """The centred rows' shares of the chunk's dW, and G's column sums."""
