@@ -104,3 +104,68 @@ def test_data_that_the_model_cannot_take():
 def test_a_test_split_among_the_training_sources():
     with pytest.warns(UserWarning, match="'test'.*are trained on"):
         fit_gpt2(name="test", seq_len=16)
+
+
+def subclass(hidden_states, **layers):
+    module = type("Mine", (lc.ChunkedLMModule,), {"hidden_states": lambda self, batch: hidden_states})()
+    for name, layer in layers.items():
+        setattr(module, name, layer)
+    return module
+
+
+IDS, HIDDEN, HEAD = torch.ones(2, 3, dtype=torch.long), torch.ones(2, 3, 4), torch.nn.Linear(4, 5)
+
+
+class Around(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = lc.chunk_head(Plain())
+
+    def forward(self, ids, labels):
+        return self.inner(ids, labels=labels)
+
+
+class Hoarding(torch.nn.Linear):
+    def __call__(self, hidden):
+        return hidden.sum()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: lc.ChunkedLMModule("gpt2"), TypeError, "must be a torch.nn.Module"),
+        (lambda: lc.ChunkedLMModule(Plain(), reduction="none"), ValueError, "nothing to optimise"),
+        (lambda: lc.ChunkedLMModule().chunked_loss(IDS), ValueError, "needs a model"),
+        (lambda: lc.ChunkedLMModule().hidden_states({}), NotImplementedError, "needs a hidden_states method"),
+        (lambda: lc.ChunkedLMModule(Plain()).chunked_loss([IDS] * 3), TypeError, "A batch must be"),
+        (lambda: lc.ChunkedLMModule(Plain()).chunked_loss({"text": IDS}), ValueError, "A batch needs 'input_ids'"),
+        (
+            lambda: lc.ChunkedLMModule(Plain()).chunked_loss({"input_ids": IDS, "attention_mask": IDS[:, None]}),
+            ValueError,
+            "does not show the padding",
+        ),
+        (lambda: lc.ChunkedLMModule(Around()).chunked_loss(IDS), lc.UnsupportedModelError, "around it is chunked too"),
+        (
+            lambda: lc.ChunkedLMModule(Plain(head=Hoarding(8, 37))).chunked_loss(IDS),
+            lc.UnsupportedModelError,
+            "does not run the head's forward",
+        ),
+        (lambda: subclass((HIDDEN,), lm_head=HEAD).chunked_loss(IDS), TypeError, "must return a tensor"),
+        (lambda: subclass(HIDDEN[:, 1:], lm_head=HEAD).chunked_loss(IDS), ValueError, "hidden_states gave shape"),
+        (
+            lambda: subclass(HIDDEN, one=HEAD, other=torch.nn.Linear(4, 5)).chunked_loss(IDS),
+            ValueError,
+            "has no lm_head",
+        ),
+        (
+            lambda: type("Mine", (lightning.LightningModule, lc.ChunkedLMMixin), {}),
+            TypeError,
+            "List ChunkedLMMixin before",
+        ),
+        (lambda: lc.ChunkedLMHook().attach(trainer()), TypeError, "takes a lightning.Fabric"),
+        (lambda: lc.model_distillation(lc.chunk_head(Plain()), Nano(), IDS, labels=IDS), ValueError, "label_argument"),
+    ],
+)
+def test_refusals_of_the_module_and_the_hook(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -9,10 +9,14 @@ ROOT = Path(__file__).parent.parent
 
 CHECK = """
 import sys
+
+# Lightning and torchmetrics import some of these if they can, which would hide an import of ours.
+heavy = ("transformers", "triton", "matplotlib", "tokenizers", "torchdata", "peft", "datasets")
+sys.modules.update(dict.fromkeys(heavy))
 import lightning
-heavy = {"transformers", "triton", "matplotlib", "tokenizers", "torchdata", "peft"} - set(sys.modules)
 import lit_chunkce
-assert not heavy & set(sys.modules), heavy & set(sys.modules)
+for name in heavy:
+    del sys.modules[name]
 assert "installed" in lit_chunkce.__file__
 assert all(hasattr(lit_chunkce, name) for name in lit_chunkce.__all__)
 
