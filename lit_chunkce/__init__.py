@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lit_chunkce.backbone.api import BackboneInfo, backbone_info, chunk_backbone, unchunk_backbone
 from lit_chunkce.backbone.packing import separate_documents
+from lit_chunkce.callbacks.memory.estimate import MemoryEstimate, estimate_memory
 from lit_chunkce.callbacks.memory.monitor import BackwardMemoryMonitor
 from lit_chunkce.callbacks.memory.plot import plot_memory
 from lit_chunkce.callbacks.metrics_logger import MetricsLogger
@@ -72,6 +73,7 @@ __all__ = [
     "HeadInfo",
     "LossOptions",
     "MeanLoss",
+    "MemoryEstimate",
     "MetricsLogger",
     "ParallelGPTModule",
     "PerType",
@@ -94,6 +96,7 @@ __all__ = [
     "chunk_head",
     "chunked_cross_entropy",
     "distillation_loss",
+    "estimate_memory",
     "global_mean_scales",
     "head_info",
     "kl_estimate",
