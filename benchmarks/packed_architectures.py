@@ -18,9 +18,7 @@ import torch.nn.functional as F
 import transformers
 
 from benchmarks.architectures import architectures, build
-from lit_chunkce import UnsupportedModelError
-from lit_chunkce.backbone.api import backbone_info, chunk_backbone
-from lit_chunkce.backbone.packing import separate_documents
+from lit_chunkce import UnsupportedModelError, backbone_info, chunk_backbone, separate_documents
 
 ROWS, WIDTH = [[9, 3, 14], [5, 11]], 26  # the second row ends in padding
 

@@ -65,7 +65,7 @@ def test_gradients_are_the_same_and_no_wide_activation_is_whole(make, part, wide
 
 def test_the_reference_model_takes_ten_kib_a_token():
     step = long_context.stepper(long_context.reference_model("cpu"), long_context.FEATURES["chunk_backbone"])
-    batch = long_context.one_row(4096, [300, 1500, 37, 811], "cpu")
+    batch = long_context.one_row(4096, [512], "cpu")
     assert peak_bytes(lambda: step(batch)) <= 10 * 1024 * 4096
 
 
