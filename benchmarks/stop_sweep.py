@@ -115,7 +115,7 @@ def fit(
     loaders = letters(folder, options.get("devices", 1)) if data is None else data(folder)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 1}
     callbacks = [probe, ModelCheckpoint(folder, save_top_k=0)]
-    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **quiet | options)
+    trainer = lightning.Trainer(callbacks=callbacks, **{"accelerator": "cpu"} | quiet | options)
     try:
         trainer.fit(
             made, *(loaders if isinstance(loaders, tuple) else [loaders]), ckpt_path=checkpoint, weights_only=True

@@ -1,4 +1,4 @@
-# Score a pretrained model on your documents, by type. It needs the hf extra.
+# Score a pretrained model on your documents, by type. It needs transformers.
 #   lightning test --config evaluate --model.model.name gpt2 --data.sources '{"news": "news.jsonl", "notes": "notes/"}'
 config_version: 1
 seed_everything: 0

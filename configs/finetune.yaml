@@ -1,4 +1,4 @@
-# Fine-tune a pretrained model on your files. It needs the hf extra.
+# Fine-tune a pretrained model on your files. It needs transformers, and peft for LoRA.
 #   lightning fit --config finetune --data.sources '{"chat": "chat.jsonl", "notes": "notes/"}'
 # Add --model.model.lora_rank 16 for LoRA, and --model.model.name for another model or a folder.
 # For long rows add --data.seq_len 32768 --model.chunk_backbone true.

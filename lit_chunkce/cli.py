@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lit_chunkce
+from lit_chunkce._compat.hyperparameters import IgnoreSavedArguments
 from lit_chunkce.callbacks.checkpoint import RecentCheckpoint
 from lit_chunkce.commands import COMMANDS
 from lit_chunkce.commands.config import ConfigCLI, model_arguments, named_configs
@@ -63,7 +64,7 @@ class _Parser(LightningArgumentParser):
         return super().format_help(*args, **kwargs) + "\n" + usual.format_help().partition("\n\n")[2]
 
 
-class _CLI(ConfigCLI):
+class _CLI(IgnoreSavedArguments, ConfigCLI):
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         super().setup_parser(*args, **kwargs)
         assert isinstance(self.parser, _Parser)
@@ -81,9 +82,6 @@ class _CLI(ConfigCLI):
             place = self.arguments.index(subcommand) + 1
             self.arguments[place:place] = model_arguments(read_checkpoint(settings.ckpt_path))
             super().parse_arguments(parser, args)
-
-    def _parse_ckpt_path(self) -> None:
-        """LightningCLI would let a checkpoint's settings override those that were typed."""
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[self.config.subcommand].trainer

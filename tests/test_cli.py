@@ -162,6 +162,23 @@ def test_the_chosen_precision_reaches_the_trainer(in_process, monkeypatch):
     assert in_process("fit", "--config", "long_ctx", *SMALL) == "bf16-mixed\n"
 
 
+def test_the_docs_early_stopping_and_best_weights(in_process, pretrained):
+    configs = []
+    for page, block in [("fine-tuning", 0), ("command-line", 1)]:
+        text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8").split("```yaml")[block + 1].partition("```")[0]
+        Path(f"{page}.yaml").write_text(text.replace("TensorBoardLogger", "CSVLogger"))  # dev has no tensorboard
+        configs.append(f"--config={page}.yaml")
+    frozen = [
+        "--data.seq_len=32",
+        "--model.learning_rate=0",
+        "--trainer.max_epochs=2",
+        "--trainer.limit_train_batches=4",
+    ]
+    printed = in_process("fit", "-c", "finetune", *configs, *pretrained, *frozen)
+    assert list(column("runs/finetune/version_0", "val/loss")) == [0, 1, 2, 3]
+    assert "It holds the best weights, of step 1" in printed
+
+
 def test_a_newer_config_is_refused(in_process, capsys):
     with pytest.raises(SystemExit):
         in_process("fit", "--config", "long_ctx", "--config_version=2")
@@ -177,6 +194,10 @@ def test_mistakes_end_in_their_cause(in_process, pretrained, capsys):
     with pytest.raises(SystemExit, match="2"):
         in_process("export")
     assert "Give the checkpoint" in capsys.readouterr().err
+    Path("empty.yaml").write_text("{}")
+    with pytest.raises(SystemExit, match="2"):
+        in_process("--config=empty.yaml", "plan")
+    assert "Type plan first" in capsys.readouterr().err
     with pytest.raises(FileNotFoundError, match="tiny is neither a checkpoint file"):
         in_process("export", "--ckpt_path=tiny")
     torch.save({}, "empty.ckpt")
@@ -320,7 +341,7 @@ def test_export_gives_what_fit_saves_and_training_goes_on_from_it(in_process, pr
     for name in ("model.safetensors", "chat_template.jinja", "generation_config.json"):
         assert (exported / name).read_bytes() == (run / "pretrained" / name).read_bytes()
 
-    in_process("export", "-c", run / "config.yaml", "--ckpt_path", checkpoint, "--merge_lora=false", "-o", "adapter")
+    in_process("export", "--ckpt_path", checkpoint, "-c", run / "config.yaml", "--merge_lora=false", "-o", "adapter")
     in_process("fit", "-c", "finetune", *pretrained, "--model.model.name=adapter", "--data.seq_len=32")
     assert Path("runs/finetune/version_1/pretrained/chat_template.jinja").exists()  # the adapter's tokenizer
 

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
@@ -119,6 +120,8 @@ def test_options_reach_transformers_and_peft(monkeypatch):
     assert (model.config._attn_implementation, model.config.attention_dropout) == ("eager", 0.25)
     assert model.active_peft_config.use_rslora
     assert model.is_activation_checkpointing
+    with pytest.raises(OSError, match="no/such/folder"):
+        load_pretrained("./no/such/folder")
     with pytest.raises(ValueError, match="Give lora_rank too"):
         load_pretrained("base", modules_to_save=["lm_head"])
 
@@ -191,14 +194,25 @@ def test_the_built_in_gpt_is_saved_as_a_transformers_model(tied):
     assert_same_function(fit(model, SavePretrained("saved")).model, "saved")
 
 
+@pytest.mark.parametrize("merge_lora", [True, False])
+def test_the_saved_model_stops_where_the_data_does(merge_lora):
+    data = LightningDataModule.from_datasets(torch.utils.data.TensorDataset(IDS, IDS))
+    data.stop_token_ids, model = [30, 2], load_pretrained("base", lora_rank=2)
+    trainer(callbacks=[SavePretrained("saved", merge_lora)], limit_val_batches=0).fit(ChunkedLMModule(model), data)
+    assert load_pretrained("saved").generation_config.eos_token_id == [30, 2]
+    assert model.generation_config.eos_token_id == 2
+
+
 def test_what_cannot_be_saved_is_refused_before_training():
     Path("file").touch()
+    shutil.copytree("base", "whole")
     load_pretrained("base", lora_rank=2).save_pretrained("adapter")
     for model, saver, message in [
         (Plain(), SavePretrained(), "is a Hugging Face model"),
         (load_pretrained("base"), SavePretrained("file"), "is a file"),
         (load_pretrained("base"), SavePretrained("adapter"), "it holds an adapter"),
         (load_pretrained("base", lora_rank=2), SavePretrained("base"), "it holds the base"),
+        (load_pretrained("base", lora_rank=2), SavePretrained("whole", merge_lora=False), "it holds a whole model"),
         (load_pretrained("base"), SavePretrained(weights="best"), "needs a ModelCheckpoint with a monitor"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -17,6 +17,13 @@ else:
     class_only_method = getattr(model_helpers, "_restricted_classmethod", classmethod)
 
 
+class IgnoreSavedArguments:
+    """A base for a LightningCLI, which would let a checkpoint's ``hparams`` override the options that were typed."""
+
+    def _parse_ckpt_path(self) -> None:
+        pass
+
+
 def built_by_command_line() -> bool:
     """Whether LightningCLI is making the module now, and supplies its config as the arguments."""
     return private(hparams_mixin, "_given_hyperparameters", _FEATURE).get() is not None

@@ -46,6 +46,7 @@ class RecentCheckpoint(PatchingCallback):
         self._reset()
 
     def _reset(self) -> None:
+        self._process_id = os.getpid()
         self._is_active = False  # during a fit, until it stops
         self._signal = self._requeue_signal = self._interrupts = 0
         self._saved_at = time.monotonic()
@@ -54,6 +55,8 @@ class RecentCheckpoint(PatchingCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._reset()
+        if trainer.world_size > 1 and not spans_ranks(trainer):  # under XLA the ranks cannot vote
+            return
         try:
             methods = signals.signal_methods(trainer)
         except RuntimeError as error:
@@ -75,6 +78,10 @@ class RecentCheckpoint(PatchingCallback):
             wrap(trainer, *methods["install handlers"], partial(signals.keep_own_handlers, trainer))
 
     def _on_signal(self, trainer: Trainer, previous: Any, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process_id:  # a forked worker has inherited this handler
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+            return
         if callable(previous) and previous is not signal.default_int_handler:
             previous(number, frame)  # the user's own
         self._interrupts += number == signal.SIGINT

@@ -68,7 +68,7 @@ class ConfigCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # DDP starts the command again from sys.argv, so that stays as it was typed.
         try:
-            arguments = _with_config_paths(self.arguments)
+            arguments = _with_checkpoint_last(_with_config_paths(self.arguments))
         except FileNotFoundError as error:
             parser.error(str(error))
         self.config = parser.parse_args(arguments)
@@ -171,6 +171,15 @@ def _with_config_paths(arguments: list[str]) -> list[str]:
         else:
             resolved.append(resolve(argument) if previous in ("-c", "--config") else argument)
     return resolved
+
+
+def _with_checkpoint_last(arguments: list[str]) -> list[str]:
+    """A saved config has a ckpt_path too, which would otherwise replace one that was typed before it."""
+    flag, pairs = "--ckpt_path", zip(["", *arguments], arguments, strict=False)
+    typed = [
+        value.removeprefix(flag + "=") for before, value in pairs if before == flag or value.startswith(flag + "=")
+    ]
+    return [*arguments, f"{flag}={typed[-1]}"] if typed else arguments
 
 
 @contextmanager

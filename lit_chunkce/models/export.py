@@ -15,7 +15,6 @@ from lit_chunkce.models.gpt import GPT
 from lit_chunkce.training.frozen_base import restore_frozen_base
 from lit_chunkce.training.storage import check_checkpoint, flush_to_disk, last_whole, staging
 
-_ADAPTER_CONFIG = "adapter_config.json"
 _STARCODER2_NAMES = {
     "embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm",
     "attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm", "query": "self_attn.q_proj",
@@ -68,10 +67,13 @@ def check_export(module: nn.Module, directory: str | Path | None, merge_lora: bo
         raise ValueError(f"{who} needs a folder, but directory={str(directory)!r} is a file.")
     if has_adapters and folder.resolve() == Path(model.get_base_model().name_or_path).resolve():
         raise ValueError(f"{who} will not write into {folder}: it holds the base, which the checkpoints need as it is.")
-    if (folder / _ADAPTER_CONFIG).exists() and (merge_lora or not has_adapters):
+    other, its_file = (
+        ("a whole model", "config.json") if has_adapters and not merge_lora else ("an adapter", "adapter_config.json")
+    )
+    if (folder / its_file).exists():
         raise ValueError(
-            f"{who} will not write a whole model into {folder}: it holds an adapter, which from_pretrained would "
-            "then apply on top. Choose another folder."
+            f"{who} will not write into {folder}: it holds {other}, and from_pretrained would then put the adapter "
+            "on top of the whole model. Choose another folder."
         )
 
 
@@ -159,7 +161,8 @@ def _save_stop_tokens(model: Any, stop_token_ids: Sequence[int], folder: Path) -
     own = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
     if not set(stop_token_ids) <= set(own):
         config.eos_token_id = list(dict.fromkeys([*stop_token_ids, *own]))
-    config.save_pretrained(folder)
+    # Its save_pretrained would refuse flags that some published models have, and so lose the adapters.
+    config.to_json_file(folder / "generation_config.json")
 
 
 def _save_tokenizer(tokenizer: Any, stop_token_ids: Sequence[int], folder: Path) -> None:

@@ -40,7 +40,8 @@ def load_pretrained(
     """A causal language model, in train mode.
 
     Args:
-        name: A model on the Hugging Face hub, or a folder. An adapter is put on its base and trained further.
+        name: A model on the Hugging Face hub, or a folder. An adapter is put on its base and trained further,
+            with its own LoRA options.
         dtype: Of the weights: "float32", "bfloat16", "float16", or "auto" for the stored one.
         lora_rank: Train LoRA adapters of this rank; 0 trains the whole model.
         lora_alpha: By default twice the rank.
@@ -163,6 +164,10 @@ class SavePretrained(Callback):
         directory: By default ``pretrained`` in the run's log folder.
         merge_lora: Fold LoRA adapters into the saved weights. False saves the adapters alone.
         weights: "last", or "best" for the checkpoint that a ModelCheckpoint with a monitor has picked.
+
+    Example:
+        >>> from lightning.pytorch.callbacks import ModelCheckpoint
+        >>> callbacks = [ModelCheckpoint(monitor="val/loss"), SavePretrained("tuned", weights="best")]
     """
 
     weights = "last"

@@ -1,4 +1,9 @@
-"""One mean over all tokens of an optimizer step, whichever micro-batch or rank they are in."""
+"""One mean over all tokens of an optimizer step, whichever micro-batch or rank they are in.
+
+Each micro-batch's gradient should count by its share of the step's tokens, but their total is known only after the
+last one. So each backward is weighted by its tokens over a guess of the total, and the summed gradients are
+multiplied by the guess over the true total before the optimizer sees them.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -31,6 +36,21 @@ def global_mean_scales(
 
     The gradient is then that of one mean over all their tokens, on all ranks. Do not also divide by their number.
     Every rank must call this, with its batches on its device.
+
+    Args:
+        batches: This rank's micro-batches, each a mapping with ``input_ids`` or an (inputs, targets) pair.
+        causal: Whether labels are shifted, so that each position predicts the next token.
+        ignore_index: The label of tokens that do not count.
+        class_weights: [vocabulary], if the loss has them.
+
+    Returns:
+        One scalar for each micro-batch.
+
+    Example:
+        >>> import torch
+        >>> batches = [{"input_ids": torch.zeros(1, length, dtype=torch.long)} for length in (4, 2)]
+        >>> [scale.item() for scale in global_mean_scales(batches)]
+        [0.75, 0.25]
     """
     totals = []
     for batch in map(as_mapping, batches):

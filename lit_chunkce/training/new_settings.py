@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
@@ -98,7 +98,12 @@ class NewSettings(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         while self._changes:
             _apply(self._changes.pop())
-        for config in trainer.lr_scheduler_configs if trainer.ckpt_path is not None else ():
+        if trainer.ckpt_path is None:
+            return
+        if any(stopper.wait_count >= max(stopper.patience, 1) for stopper in trainer.early_stopping_callbacks):
+            rank_zero_info("Early stopping had ended this run. Raise its patience to train further.")
+            trainer.should_stop = True
+        for config in trainer.lr_scheduler_configs:
             # Its function is in no record, and depends on max_steps and the warm-up of this run.
             if type(scheduler := config.scheduler) is LambdaLR:
                 rates = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False)

@@ -79,7 +79,7 @@ def _leave_eval_mode(module: Any) -> None:
 
     A second pretrained model may be a reference that is meant to stay so, and Lightning warns about those itself.
     """
-    model = module._modules.get("model")
+    model = dict(module.named_children()).get("model")
     found = _pretrained_parts(module) if model is None else [unwrap(model), *_pretrained_parts(model)]
     if model is not None or len(found) == 1:
         for part in found:

@@ -1,4 +1,5 @@
 import pytest
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.core.mixins import hparams_mixin
 
 from lit_chunkce import ChunkedLMModule
@@ -20,3 +21,7 @@ def test_without_a_name_the_module_is_made_and_says_what_is_lost(monkeypatch):
 def test_loading_into_an_instance_is_refused():
     with pytest.raises(TypeError, match="cannot be called on an instance"):
         ChunkedLMModule(Plain()).load_from_checkpoint("any.ckpt")
+
+
+def test_the_command_line_has_the_method_that_is_overridden():
+    assert callable(LightningCLI._parse_ckpt_path)

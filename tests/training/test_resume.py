@@ -140,7 +140,7 @@ class Plateau(ChunkedLMModule):
 
 
 def test_a_plateau_scheduler_and_early_stopping_miss_no_epoch(tmp_path):
-    places = [("on_train_batch_end", 4), ("on_validation_end", 4)]
+    places = [("on_train_batch_end", 4), ("on_validation_end", 4), ("on_train_end", 8)]
     options = {"max_epochs": 9, "limit_train_batches": 2}
     unbroken = check_places(tmp_path, options, *places, module=lambda: Plateau(sweep.Model(), learning_rate=0.5))
     assert len(unbroken.probe.batches) == 8

@@ -76,6 +76,20 @@ def test_without_checkpointing_and_in_evaluation_a_signal_just_ends_the_run():
     assert os.listdir() == []
 
 
+def test_a_process_that_a_hook_forks_can_still_be_terminated():
+    def fork_and_terminate(*_):
+        context = multiprocessing.get_context("fork")
+        is_running = context.Event()
+        child = context.Process(target=lambda: (is_running.set(), time.sleep(60)))
+        child.start()
+        is_running.wait()
+        child.terminate()
+        child.join()
+        assert child.exitcode == 143
+
+    assert fit(LambdaCallback(on_train_start=fork_and_terminate)).global_step == 4
+
+
 def test_the_timed_checkpoint():
     fit(RecentCheckpoint("often", minutes=0))
     assert saved_step("often/recent.ckpt") == 4
