@@ -60,7 +60,14 @@ _UNSET = {
     "topk_group": 1,
     "vocabulary_map": {"<image>": VOCAB - 1},
 }
-_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "n_mamba_heads": 4, "mamba_headdim": 16, "mamba_n_groups": 1}
+_MAMBA = {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 16,
+    "n_mamba_heads": 4,
+    "mamba_headdim": 16,
+    "mamba_n_groups": 1,
+    "mamba_d_ssm": 64,
+}
 _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 4, "n_groups": 1, "chunk_size": 8},
     "gemma3n_text": {

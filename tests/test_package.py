@@ -8,15 +8,21 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 CHECK = """
-import sys
-
-# Lightning and torchmetrics import some of these if they can, which would hide an import of ours.
-heavy = ("transformers", "triton", "matplotlib", "tokenizers", "torchdata", "peft", "datasets")
-sys.modules.update(dict.fromkeys(heavy))
+import builtins, sys
 import lightning
+
+# Lightning and torchmetrics load some of these themselves, so look at who asks for them too.
+heavy = {"transformers", "triton", "matplotlib", "tokenizers", "torchdata", "peft", "datasets"}
+before, asked, real_import = set(sys.modules), set(), builtins.__import__
+def watched(name, globals=None, *args, **kwargs):
+    if (globals or {}).get("__name__", "").startswith("lit_chunkce"):
+        asked.add(name.partition(".")[0])
+    return real_import(name, globals, *args, **kwargs)
+builtins.__import__ = watched
 import lit_chunkce
-for name in heavy:
-    del sys.modules[name]
+builtins.__import__ = real_import
+assert "torch" in asked
+assert not heavy & (asked | set(sys.modules) - before), heavy & (asked | set(sys.modules) - before)
 assert "installed" in lit_chunkce.__file__
 assert all(hasattr(lit_chunkce, name) for name in lit_chunkce.__all__)
 

@@ -53,7 +53,7 @@ def register_container(kind: type, flatten: Callable[..., Any], unflatten: Calla
 
 def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     """Without the effects of reading the attribute, by which DeepSpeed gathers a weight."""
-    return dict.get(module._parameters, name)
+    return dict.get(module._parameters, name) if isinstance(module._parameters, dict) else None
 
 
 def slots(module: nn.Module) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def slots(module: nn.Module) -> dict[str, Any]:
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     """What a wrapper of Fabric, DDP, FSDP1, ``torch.compile`` or activation checkpointing holds."""
     names = ("module",) if isinstance(module, nn.parallel.DistributedDataParallel) else _WRAPPED
-    return next((inner for name in names if (inner := module._modules.get(name)) is not None), None)
+    return next((module._modules[name] for name in names if name in module._modules), None)
 
 
 def is_checkpoint_wrapper(module: nn.Module) -> bool:
@@ -108,6 +108,11 @@ def held_tensors(module: nn.Module) -> Iterator[Tensor]:
     for part in module.modules():
         values = (*part._parameters.values(), *part._buffers.values(), *part.__dict__.values())
         yield from (value for value in values if isinstance(value, Tensor))
+
+
+def kept_state(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which the module and its parts keep their attributes and buffers."""
+    return [state for part in module.modules() for state in (part.__dict__, part._buffers) if isinstance(state, dict)]
 
 
 def shallow_copy(

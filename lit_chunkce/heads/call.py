@@ -19,8 +19,8 @@ from lit_chunkce.heads.capture.view import View
 from lit_chunkce.heads.conventions import Handover, Repeat
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.labels import Alignment, RowAlignment, carried, shift_left
-from lit_chunkce.heads.losses import Loss, main_loss, returned_logits
-from lit_chunkce.heads.output import ChunkedOutput, build_output, loss_among, named_parts, own_loss
+from lit_chunkce.heads.losses import Loss, main_loss, returned_logits, returned_loss
+from lit_chunkce.heads.output import ChunkedOutput, build_output, own_loss
 from lit_chunkce.heads.run import HeadRun, run_head
 from lit_chunkce.ops.checks import check_labels
 from lit_chunkce.ops.functional import join_stats
@@ -113,14 +113,11 @@ class ModelCall:
     def finish(self, output: Any) -> Any:
         """The output for the caller."""
         mode = self.asked.request.mode
-        if self.losses:
-            main = main_loss(self.name, self.losses, self.handover, mode)
+        losses = sorted(self.losses, key=lambda loss: loss.aside)
+        if losses and not (losses[0].aside and own_loss(output) is None):
+            main = main_loss(self.name, losses, self.handover, mode)
             run, alignment = main.run, main.alignment
-            loss, ours = own_loss(output), self.losses[0].returned
-            if isinstance(output, (tuple, list)) and named_parts(output) is None and ours is not None:
-                loss = loss_among(self.name, output, ours)
-            if loss is None and mode not in NO_LOSS:
-                raise unsupported(self.name, "it computes a cross-entropy, but returns no 'loss'.")
+            loss = None if mode in NO_LOSS else returned_loss(self.name, output, losses[0], self.conventions, mode)
         else:
             view = returned_logits(self.name, output, self.handover)
             alignment = RowAlignment(self.handover.needs_shift, view.rows, view.grid)
@@ -135,7 +132,9 @@ class ModelCall:
         return output_of(run.result, alignment, self.asked.request, output, loss)
 
     def _loss(self, view: View, target: Tensor, options: LossOptions, reduction: str, own_ignore: int | None) -> Tensor:
-        handover, ours, first = self.handover, options.ignore_index, not self.losses
+        handover, ours = self.handover, options.ignore_index
+        aside = view.detached and self.differentiates  # the model only logs this one
+        first = not aside and all(loss.aside for loss in self.losses)
         if options.reduction not in ("mean", reduction) and (reduction != "mean" or not first):
             raise unsupported(
                 self.name, f"it reduces the loss itself, so reduction={options.reduction!r} cannot apply."
@@ -156,7 +155,12 @@ class ModelCall:
             may_wait = not first or self._must_read_alignment(seen)
             alignment, holds = handover.alignment_of(seen, may_wait, gathered=own_ignore is None)
             self.conventions.lines_up |= first and may_wait and alignment is not None
-            if handover.source == "causal" and first and alignment is not None and not self.conventions.several_losses:
+            if (
+                handover.source == "causal"
+                and first
+                and alignment is not None
+                and not self.conventions.needs_own_labels
+            ):
                 assert holds is not None
                 labels = torch.where(holds & ~torch.as_tensor(alignment.shifted), shift_left(seen, ours), seen)
                 alignment.shifted = holds
@@ -164,7 +168,9 @@ class ModelCall:
             labels = alignment.to_hidden(handover.given, ours)
 
         request = self.asked.request
-        if not first:
+        # Without gradients, a loss that is only logged looks like the real one. So both get the request.
+        asked = first or (request.mode != "loss" and not aside and self._repeats_first_loss(view, seen))
+        if not asked:
             request = Request("loss", options)
         reduced = options.reduction if reduction == "mean" else reduction
         # A mean or a sum keeps a gradient of the weight's size until backward, which many small losses cannot afford.
@@ -173,18 +179,24 @@ class ModelCall:
         wants_logsumexp = self.conventions.takes_logsumexp and request.mode == "loss"
         request = replace(request, options=options, logsumexp=wants_logsumexp)
         targets = self._targets(labels, alignment, holds)
-        run = self._pass(view, targets, request, self.asked.teacher if first else None)
-        self.losses.append(loss := Loss(view, seen, run, alignment, reduction, own_ignore))
+        run = self._pass(view, targets, request, self.asked.teacher if asked else None)
+        self.losses.append(loss := Loss(view, seen, run, alignment, reduction, own_ignore, aside))
 
         value = run.result.value
         if request.mode in NO_LOSS:  # the model's loss code gets zeros, and its result is dropped
             return torch.zeros(target.shape if reduction == "none" else (), device=view.device)
         if reduction == "none":
-            return value.flatten()[view.rows].to(view.device)
+            loss.returned = value.flatten()[view.rows].to(view.device)
+            return loss.returned
         if by_hand:
             value = _reduced(value, run.result.total_weight, reduced)
         loss.returned = (alignment.to_labels(value) if value.ndim and alignment else value).to(view.device)
         return loss.returned
+
+    def _repeats_first_loss(self, view: View, labels: Tensor) -> bool:
+        first = next(loss for loss in self.losses if not loss.aside)
+        same = [without_casts(part) for part in view.parts] == [without_casts(part) for part in first.view.parts]
+        return same and has_values(labels) and torch.equal(labels, first.labels)
 
     def _must_read_alignment(self, seen: Tensor) -> bool:
         """Labels of the same shape need no reading: if they do not correspond, the statistics just stay in place."""

@@ -29,7 +29,9 @@ class Conventions:
 
     ignore_index: int
     shifts: bool | None = None  # whether it shifts the labels that it is handed
-    several_losses: bool = False
+    needs_own_labels: bool = False  # it takes several losses, or ignores labels of its own accord
+    masks_checked: bool = False
+    loss_position: int | None = None  # in a tuple of outputs
     lines_up: bool = False  # its labels were found to be the caller's, so that need not be read from the device again
     takes_logsumexp: bool = False
 
@@ -82,7 +84,7 @@ class Handover:
     def uses_own_labels(self, reduction: str) -> bool:
         """Whether the model's code depends on its labels beyond one loss, so that the caller's cannot replace them."""
         counts_itself = reduction == "none" or (reduction == "sum" and self.shifted_back)
-        return counts_itself or self.conventions.several_losses
+        return counts_itself or self.conventions.needs_own_labels
 
     def placement(self, shape: torch.Size) -> Alignment | None:
         """Where the caller's labels belong on hidden states of this shape."""
@@ -118,11 +120,23 @@ class Handover:
         if self.route in ("argument", "verbatim") and own_ignore_index not in (None, conventions.ignore_index):
             conventions.ignore_index = own_ignore_index
             return True
+        if self.route == "labels" and self.source == "caller" and not conventions.masks_checked and has_values(seen):
+            conventions.masks_checked = True
+            if not uses_own_labels and self._was_masked(seen):
+                conventions.needs_own_labels, conventions.shifts = True, self._was_shifted(seen)
+                return True
         matters = self.route == "argument" or (self.route == "labels" and not self.needs_shift and uses_own_labels)
         if conventions.shifts is None and matters and has_values(seen):
             conventions.shifts = self._was_shifted(seen)
             return bool(conventions.shifts)
         return False
+
+    def _was_masked(self, seen: Tensor) -> bool:
+        """Whether the model's loss has the labels that it was handed, less some."""
+        handed, ignored = self.handed, self.ignore_index
+        alignments = [found for shifted in (False, True) if (found := align(handed.shape, seen.shape, shifted))]
+        fitting = [alignment for alignment in alignments if alignment.fits(handed, seen, ignored)]
+        return bool(fitting) and not any(torch.equal(one.to_hidden(handed, ignored), seen) for one in fitting)
 
     def _was_shifted(self, seen: Tensor) -> bool | None:
         """None if these labels cannot show it, as when all are ignored."""

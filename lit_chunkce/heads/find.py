@@ -141,12 +141,12 @@ def _guesses(model: Any, modules: list[tuple[str, nn.Module]]) -> list[Paths]:
     embeddings = {path: module for path, module in modules if isinstance(module, nn.Embedding)}
     weights = tuple(f"{path}.weight" for path in embeddings)
     declared = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
-    if isinstance(declared, nn.Module):
+    if isinstance(declared, nn.Module) and not isinstance(declared, nn.Embedding):
         layers = _paths_of(model, declared, modules)
     else:
         layers = _likeliest_layers(type(model).__name__, modules, {part.num_embeddings for part in embeddings.values()})
     # A model may skip its head's forward and use the weight alone, or have no head but its embedding.
-    sure = layers if layers and (declared is not None or is_surely_head(layers)) else ()
+    sure = layers if layers and (isinstance(declared, nn.Linear) or is_surely_head(layers)) else ()
     own = tuple(f"{path}.weight" for path, module in modules if path in sure and isinstance(module, nn.Linear))
     guesses = [paths for paths in (layers, (*weights, *own)) if paths]
     if not guesses:
@@ -179,6 +179,13 @@ def _likeliest_layers(name: str, modules: list[tuple[str, nn.Module]], embedding
         if found and not (embedding_sizes and (in_blocks or paths is widest)):
             raise unsupported(name, f"any of {paths} could be the head. Name it with head=, or all of them in a list.")
     return ()
+
+
+def other_heads(model: nn.Module, paths: Paths, vocab: int) -> list[str]:
+    """Layers besides those at ``paths`` that give one value for each entry of a vocabulary large enough to matter."""
+    ours = {id(part) for path in paths for part in head_at(model, path).modules()}
+    wide = [(path, part) for path, part in walk(model) if isinstance(part, nn.Linear) and part.out_features == vocab]
+    return [path for path, part in wide if id(part) not in ours and vocab >= 8 * part.in_features]
 
 
 def find_ties(model: nn.Module) -> Ties:

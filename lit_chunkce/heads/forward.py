@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce._compat.capture import has_values
 from lit_chunkce._untraced import untraced, untraced_context, untraced_frame
 from lit_chunkce.heads.call import ModelCall, ModelRequest
 from lit_chunkce.heads.capture.heads import lazy_heads
 from lit_chunkce.heads.capture.routing import overriding
 from lit_chunkce.heads.conventions import Conventions, Handover, Repeat, Route
 from lit_chunkce.heads.errors import HeadNotUsed
-from lit_chunkce.heads.find import Paths, Ties, check_ties, is_surely_head, output_width, part_at
+from lit_chunkce.heads.find import Paths, Ties, check_ties, is_surely_head, other_heads, output_width, part_at
 from lit_chunkce.heads.labels import BATCH_ONLY, LIKE_TARGETS, WIDE_UNSIGNED, LabelWatch
 from lit_chunkce.heads.output import ChunkedLoss, own_loss
+from lit_chunkce.heads.rewind import ModelState
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.request import Request
 
@@ -130,7 +130,7 @@ class ChunkedForward:
         """Call ``forward`` with lazy logits. A first call is repeated if it shows a wrong guess about the model."""
         refusal: ValueError | None = None
         guesses = [self.paths, *self.other_guesses]
-        random_state = _random_state(self.model) if self.info.last_pass is None else None
+        state = ModelState(self.model) if self.info.last_pass is None else None
         while True:
             call, own_args, own_kwargs = self._begin(asked, args, kwargs)
             try:
@@ -145,8 +145,8 @@ class ChunkedForward:
                 if len(guesses) == 1 or (is_surely_head(guesses[0]) and not unused):
                     raise refusal from refusal.__cause__
                 del guesses[0]
-            if random_state is not None:
-                random_state()
+            if state is not None:
+                state.restore()
 
     @untraced
     def _begin(
@@ -185,6 +185,12 @@ class ChunkedForward:
                 path for path in paths if path in used or isinstance(part_at(self.model, path), nn.Module)
             )
             self.other_guesses = []
+            if others := other_heads(self.model, self.paths, output_width(part_at(self.model, used[0])) or 0):
+                self._warn_once(
+                    "heads",
+                    f"Only {used[0]!r} of {call.name} is chunked. If {others} make logits too, those are built whole. "
+                    "Name all heads in a list with head=.",
+                )
         self.info.name, self.info.last_pass = used[0], call.kind
         self.info.vocab_size = output_width(part_at(self.model, used[0]))
 
@@ -257,23 +263,3 @@ def _handled(core: nn.Module, own_forward: Forward, handler: Forward, /, *args: 
 
 def _widened(value: Any) -> Any:
     return value.long() if isinstance(value, Tensor) and value.dtype in WIDE_UNSIGNED else value
-
-
-@untraced
-def _random_state(model: nn.Module) -> Callable[[], None]:
-    """A function that puts the generators back, so that a repeated call draws the dropout of a single one."""
-    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-    backend = (
-        torch.get_device_module(device)
-        if device.type in ("cuda", "xpu", "mps") and has_values(next(model.parameters()))
-        else None
-    )
-    on_cpu, on_device = torch.get_rng_state(), None if backend is None else backend.get_rng_state(device)
-
-    @untraced
-    def restore() -> None:
-        torch.set_rng_state(on_cpu)
-        if backend is not None:
-            backend.set_rng_state(on_device, device)
-
-    return restore

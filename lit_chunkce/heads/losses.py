@@ -1,6 +1,7 @@
 """When a model's forward has ended: which of its losses the statistics describe, or which logits are left to score."""
 
 import functools
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +11,10 @@ from torch import Tensor
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce.heads.capture.expression import joined, sources
 from lit_chunkce.heads.capture.view import View, join_views
-from lit_chunkce.heads.conventions import Handover, Repeat
+from lit_chunkce.heads.conventions import Conventions, Handover, Repeat
 from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.labels import Alignment
-from lit_chunkce.heads.output import lazy_logits_in, own_loss
+from lit_chunkce.heads.output import is_real, lazy_logits_in, named_parts, own_loss
 from lit_chunkce.heads.run import HeadRun
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
@@ -29,7 +30,8 @@ class Loss:
     alignment: Alignment | None
     reduction: str  # the model's
     own_ignore_index: int | None  # None for a gather, which ignores nothing
-    returned: Tensor | None = None
+    aside: bool  # taken without gradients in a call that has them
+    returned: Tensor | None = None  # what the model got
 
     def with_stats(self, stats: TokenStats, total_weight: Tensor, labels: Tensor) -> "Loss":
         result = self.run.result._replace(stats=stats, total_weight=total_weight)
@@ -40,10 +42,10 @@ def main_loss(name: str, losses: list[Loss], handover: Handover, mode: str) -> L
     """Raises ``Repeat`` if the losses show that the model was handed its labels in the wrong form."""
     first, several = losses[0], len(losses) > 1
     main = _main_among(losses, handover) if several else first
-    if main is not first and mode != "loss":
+    if (main is not first or first.aside) and mode != "loss":
         raise unsupported(name, f"{mode} needs its first loss to cover all of its labels. Take that one in one piece.")
     replaced = handover.source != "model" and not handover.uses_own_labels(first.reduction)
-    handover.conventions.several_losses |= several
+    handover.conventions.needs_own_labels |= several
     own = handover.uses_own_labels(first.reduction)
     own_ignore_index = first.own_ignore_index if several or first.reduction != "mean" else None
     if handover.learn(main.labels, own_ignore_index, own) or (several and replaced):
@@ -104,6 +106,55 @@ def _without_ignored(loss: Loss, handover: Handover) -> Loss:
     fields = present_fields(stats).items()
     stats = TokenStats(**{name: value.masked_fill(~counted, masked_value(name, ignored)) for name, value in fields})
     return loss.with_stats(stats, counted.sum().to(stats.nll.dtype), stats.labels)
+
+
+def returned_loss(name: str, output: Any, first: Loss, conventions: Conventions, mode: str) -> Tensor:
+    """The loss among the outputs of a model that took a cross-entropy."""
+    loss, ours = own_loss(output), first.returned
+    assert ours is not None
+    if isinstance(output, (tuple, list)) and named_parts(output) is None:
+        loss = _loss_in_tuple(name, output, ours, conventions)
+    if loss is None:
+        raise unsupported(name, "it computes a cross-entropy, but returns no 'loss'.")
+    if mode != "loss" and ours.grad_fn is not None and not _depends_on(loss, ours):
+        raise unsupported(
+            name, f"{mode} replaces its first cross-entropy, which is no part of the loss that it returns."
+        )
+    return loss  # type: ignore[no-any-return]
+
+
+def _loss_in_tuple(name: str, output: Any, ours: Tensor, conventions: Conventions) -> Tensor | None:
+    """A tuple does not name its loss. It is the one part that was computed from ``ours``, the cross-entropy."""
+    floats = {place: part for place, part in enumerate(output) if is_real(part) and part.is_floating_point()}
+    parts = {place: part for place, part in floats.items() if part.numel() == 1}
+    parts = parts or {place: part for place, part in floats.items() if part.numel() == ours.numel()}
+    if len(parts) > 1 and ours.grad_fn is not None:
+        places = [place for place, part in parts.items() if _depends_on(part, ours)]
+        if len(places) != 1:
+            raise unsupported(name, "it is unclear which of its outputs is the loss. Return a dict with 'loss'.")
+        conventions.loss_position = places[0]
+    if conventions.loss_position in parts:
+        return parts[conventions.loss_position]  # type: ignore[no-any-return]
+    place = next((place for place, part in parts.items() if part is ours), min(parts, default=None))
+    if len(parts) > 1:
+        warnings.warn(
+            f"{name} returns several scalars, and only a call with gradients can show which is its loss. Until then "
+            f"it is taken to be output {place}. Return a dict with 'loss' to be sure.",
+            stacklevel=1,
+        )
+    return None if place is None else parts[place]
+
+
+def _depends_on(result: Tensor, source: Tensor) -> bool:
+    pending: list[Any] = [result.grad_fn]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) is source.grad_fn:
+            return True
+        if node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def returned_logits(name: str, output: Any, handover: Handover) -> View:

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lit_chunkce._compat.capture import register_container
 from lit_chunkce.heads.capture.logits import LazyLogits
-from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.ops.stats import TokenStats, present_fields
 
 _NONE_IF_ABSENT = ("logits", "aux_loss", "past_key_values", "cache", "hidden_states", "attentions")
@@ -66,7 +65,8 @@ class ChunkedLoss(Tensor):
 
     stats: TokenStats
     total_weight: Tensor
-    logits = None
+    logits = aux_loss = past_key_values = cache = hidden_states = attentions = None
+    _new_loss: Tensor | None = None
 
     @classmethod
     def of(cls, loss: Tensor, stats: TokenStats, total_weight: Tensor) -> "ChunkedLoss":
@@ -84,11 +84,11 @@ class ChunkedLoss(Tensor):
 
     @property
     def loss(self) -> Tensor:
-        return self.as_subclass(Tensor)
+        return self.as_subclass(Tensor) if self._new_loss is None else self._new_loss
 
     @loss.setter
     def loss(self, value: Tensor) -> None:
-        self.copy_(value)
+        self._new_loss = value
 
     def __format__(self, format_spec: str) -> str:
         return format(self.loss, format_spec)
@@ -105,12 +105,24 @@ class ChunkedLoss(Tensor):
     def get(self, name: str, default: Any = None) -> Any:
         return dict(self.items()).get(name, default)
 
+    def __len__(self) -> int:
+        return super().__len__() if self.ndim else len(self.keys())
+
+    def __iter__(self) -> Iterator[Any]:
+        return super().__iter__() if self.ndim else iter(self.keys())
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(key, str):
+            setattr(self, key, value)
+        else:
+            super().__setitem__(key, value)
+
     def __contains__(self, item: Any, /) -> bool:
         return item in self.keys() if isinstance(item, str) else super().__contains__(item)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            return dict(self.items())[key]
+            return getattr(self, key) if key in vars(self) else dict(self.items())[key]
         return self.values()[key] if type(key) in (int, slice) and not self.ndim else super().__getitem__(key)
 
 
@@ -164,34 +176,12 @@ def own_loss(output: Any) -> Any:
     if (named := named_parts(output)) is not None:
         return named.get("loss")
     if isinstance(output, (tuple, list)):
-        return next((part for part in output if _is_real(part) and part.numel() == 1), None)
-    return output if _is_real(output) else None
+        return next((part for part in output if is_real(part) and part.numel() == 1), None)
+    return output if is_real(output) else None
 
 
-def loss_among(name: str, outputs: Any, ours: Tensor) -> Any:
-    """A tuple does not name its loss. It is the one part that was computed from ``ours``, the cross-entropy."""
-    parts = [part for part in outputs if _is_real(part) and part.numel() == ours.numel()]
-    if len(parts) > 1 and ours.grad_fn is not None:
-        parts = [part for part in parts if _depends_on(part, ours)]
-        if len(parts) != 1:
-            raise unsupported(name, "it is unclear which of its outputs is the loss. Return a dict with 'loss'.")
-    return next((part for part in parts if part is ours), parts[0] if parts else None)
-
-
-def _is_real(value: Any) -> bool:
+def is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, LazyLogits)
-
-
-def _depends_on(result: Tensor, source: Tensor) -> bool:
-    pending: list[Any] = [result.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) is source.grad_fn:
-            return True
-        if node not in seen:
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return False
 
 
 def build_output(output: Any, loss: Tensor, stats: TokenStats, total_weight: Tensor) -> ChunkedOutput | ChunkedTuple:

@@ -4,7 +4,6 @@ A head that ends in a matmul, or in a sum of matmuls as LoRA does, can be record
 and leaves a formula. Any other head is opaque, and can only be called a chunk at a time.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,16 +12,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce._compat.capture import has_values, inside_autograd_function, shallow_copy, version_of
+from lit_chunkce._compat.capture import has_values, held_tensors, inside_autograd_function, shallow_copy, version_of
 from lit_chunkce.heads.capture.expression import Expression, substitute
 from lit_chunkce.heads.capture.heads import head_settings
 from lit_chunkce.heads.capture.logits import LazyLogits
 from lit_chunkce.heads.capture.products import InsideHead
 from lit_chunkce.heads.capture.routing import plain_type
 from lit_chunkce.heads.errors import UnsupportedModelError, unsupported
+from lit_chunkce.heads.rewind import LARGEST_STATE, leaving_random_state
 
 _TOKENS = 8  # float8 kernels take only multiples of this
-_LARGEST_COPIED_BUFFER = 2**22  # running statistics are smaller; quantised weights are larger, and never change
 _KEPT_VERDICTS = 16
 
 
@@ -91,10 +90,11 @@ def _try(name: str, head: nn.Module, hidden: Tensor, vocab: int) -> Verdict:
     first, second = torch.randn(2, *shape, generator=generator, device="cpu").to(hidden.device, hidden.dtype)
     token = (-1,) * (len(shape) - 1)
     second[token] = first[token]
+    kept: list[list[Tensor]] = []  # what each run has left in its copy of the head
     buffers: list[tuple[Tensor, int | None]] = []
 
     def copied(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter) or tensor.numel() > _LARGEST_COPIED_BUFFER:
+        if isinstance(tensor, nn.Parameter) or tensor.numel() > LARGEST_STATE:
             return tensor
         with torch.inference_mode(False), torch.no_grad():
             buffer = tensor.clone()
@@ -105,8 +105,10 @@ def _try(name: str, head: nn.Module, hidden: Tensor, vocab: int) -> Verdict:
         copy = shallow_copy(head, plain_type, copied)
         for part in copy.modules():
             part.training &= not isinstance(part, nn.Dropout)
-        with _same_random_numbers(states), torch.autocast(*_autocast_state(states), cache_enabled=False):
-            return copy.forward(states)
+        with leaving_random_state(states), torch.autocast(*_autocast_state(states), cache_enabled=False):
+            logits = copy.forward(states)
+        kept.append([tensor for tensor in held_tensors(copy) if type(tensor) is Tensor])
+        return logits
 
     recordable = record(name, forward, first, vocab) is not None
     if not has_values(hidden):
@@ -117,6 +119,12 @@ def _try(name: str, head: nn.Module, hidden: Tensor, vocab: int) -> Verdict:
     if has_values(one) and (one - other).norm() > 1e-3 * one.norm():
         raise unsupported(
             name, "its head mixes tokens, so chunks would change the result. Name a later layer with head=."
+        )
+    if has_values(one) and any(a is not b and not torch.equal(a, b) for a, b in zip(*kept[-2:], strict=False)):
+        raise unsupported(
+            name,
+            "its head keeps something that it computes from its input, and a chunked head runs too late for the model "
+            "to read that. Name its last linear layer with head=.",
         )
     changes_itself = any(version_of(buffer) != version for buffer, version in buffers)
     try:
@@ -129,16 +137,3 @@ def _try(name: str, head: nn.Module, hidden: Tensor, vocab: int) -> Verdict:
 def _autocast_state(like: Tensor) -> tuple[str, torch.dtype, bool]:
     device = "cpu" if like.is_meta else like.device.type
     return device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-
-
-def _same_random_numbers(like: Tensor) -> contextlib.AbstractContextManager[Any]:
-    if not has_values(like):
-        return contextlib.nullcontext()
-    return restoring_random_state(like.device)
-
-
-def restoring_random_state(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """What is drawn in the block is drawn again after it."""
-    if device.type in ("cpu", "meta"):
-        return torch.random.fork_rng([], device_type="cpu")
-    return torch.random.fork_rng([device], device_type=device.type)

@@ -6,6 +6,7 @@
 3. If the whole folds into a ``Head``, the fast pass takes it. Anything else is recomputed a chunk at a time.
 """
 
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
@@ -43,6 +44,7 @@ from lit_chunkce.heads.errors import unsupported
 from lit_chunkce.heads.find import unwrap
 from lit_chunkce.heads.probe import probe, record
 from lit_chunkce.heads.recompute import score_by_recomputing
+from lit_chunkce.heads.rewind import leaving_random_state, random_state
 from lit_chunkce.ops.request import Request, Result, Targets
 from lit_chunkce.ops.score import score
 from lit_chunkce.ops.sharding import is_dtensor
@@ -137,8 +139,16 @@ def _open(name: str, core: Any, forward: Callable[..., Any], hidden: Tensor, cal
             "deepspeed.utils.set_z3_leaf_modules(model, [type(head)]), so that it is gathered whole.",
         )
     verdict = probe(name, core, hidden, call.vocab)
-    if verdict.recordable and (recorded := record(name, forward, hidden, call.vocab)) is not None:
-        return recorded
+    if verdict.recordable:
+        # Logits that are read twice must have the same dropout both times.
+        with leaving_random_state(hidden) if call.rewind else contextlib.nullcontext():
+            if call.rewind:
+                call.rewind[0]()
+            else:
+                call.rewind.append(random_state(hidden))
+            recorded = record(name, forward, hidden, call.vocab)
+        if recorded is not None:
+            return recorded
     if verdict.changes_itself:
         raise unsupported(
             name, "its head updates its buffers at each call, and would for each chunk. Put it in eval mode."

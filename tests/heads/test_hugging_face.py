@@ -22,6 +22,7 @@ from tests.toys import causal_loss, gradients, make_batch, tiny_llama
         ("t5", "T5ForConditionalGeneration"), ("bart", "BartForConditionalGeneration"), ("bart", "BartForCausalLM"),
         ("llava", "LlavaForConditionalGeneration"), ("mobilebert", "MobileBertForMaskedLM"),
         ("prophetnet", "ProphetNetForCausalLM"), ("musicgen", "MusicgenForCausalLM"), ("mamba2", "Mamba2ForCausalLM"),
+        ("fsmt", "FSMTForConditionalGeneration"), ("falcon_h1", "FalconH1ForCausalLM"),
     ],
 )  # fmt: skip
 def test_architectures(model_type, class_name):

@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -362,6 +363,10 @@ def test_a_bare_loss(precision):
     assert type(out / 4) is type(out.loss) is torch.Tensor
     assert_close(gradients(model, out / 4), expected)
     assert out["loss"] == out[0] == out.loss == dict(out)["loss"] == out.item()
+    raw = out.loss
+    out["loss"] = raw / 4
+    assert (out.loss, list(out), out.aux_loss) == (raw / 4, ["loss", "stats", "total_weight"], None)
+    out.loss = raw
     assert f"{out:.3f}" == f"{out.loss:.3f}"
     out = lightning.Fabric(accelerator="cpu", precision=precision).setup(model)(ids, ids)
     assert (out.total_weight, out.stats.mask.sum(), out.logits) == (20, 20, None)
@@ -501,3 +506,133 @@ def test_a_compiled_peft_model_after_a_plain_call():
         counts.append(len(graphs))
     assert counts[1] == counts[2]
     assert any("scaled_dot_product" in graph.code for graph in graphs)
+
+
+def written(code, **options):
+    """A model whose forward is ``code(self, hidden, labels)``."""
+
+    class Model(Plain):
+        def forward(self, idx, labels):
+            return code(self, self.hidden(idx), labels)
+
+    return Model(**options)
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_loss_that_is_only_logged_does_not_take_the_request(grad):
+    def code(m, h, y):
+        z = m.lm_head(h)
+        with torch.no_grad():
+            logged = causal_loss(z, y)
+        return {"loss": causal_loss(z, y), "logged": logged}
+
+    model, ids = written(code), make_batch()["input_ids"]
+    plain = model(ids, ids)["loss"].detach()
+    with torch.set_grad_enabled(grad):
+        out = lc.model_token_loss(lc.chunk_head(model), lambda logprobs: -3 * logprobs, ids, labels=ids)
+    assert_close(out.loss, 3 * plain)
+    assert not grad or torch.allclose(out.logged, plain)
+    unused = written(lambda m, h, y: {"other": causal_loss(m.lm_head(h), y), "loss": causal_loss(m.lm_head(-h), y)})
+    with pytest.raises(lc.UnsupportedModelError, match="no part of the loss"):
+        lc.model_token_loss(lc.chunk_head(unused), torch.neg, ids, labels=ids)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_the_loss_in_a_tuple_with_and_without_gradients(reduction):
+    model = written(lambda m, h, y: (h.mean(), causal_loss(m.lm_head(h), y, reduction=reduction).mean() + h.mean()))
+    batch = make_batch()
+    expected = model(batch["input_ids"], batch["labels"])[1]
+    with torch.no_grad(), pytest.warns(UserWarning, match="several scalars"):
+        loss_of(lc.chunk_head(model), batch)
+    assert_close(loss_of(model, batch), expected)
+    with torch.no_grad():
+        assert_close(loss_of(model, batch), expected)
+
+
+class Numbered(Opaque):
+    number = 1
+
+    def forward(self, hidden):
+        return super().forward(hidden) * self.number
+
+
+class WithSideResult(nn.Linear):
+    def forward(self, hidden):
+        self.penalty = hidden.square().mean()
+        return super().forward(hidden)
+
+
+def each_number(m, h, y):
+    return sum(causal_loss(z, y) for z in [setattr(m.lm_head, "number", n) or m.lm_head(h) for n in (1, 2)])
+
+
+@pytest.mark.parametrize(
+    ("code", "head", "message"),
+    [
+        (lambda m, h, y: causal_loss(m.lm_head(h).detach() / m.mix.bias[0], y), None, "after detach"),
+        (each_number, Numbered(), "changes its head between"),
+        (lambda m, h, y: causal_loss(m.lm_head(h), y), WithSideResult(WIDTH, VOCAB), "keeps something"),
+        (lambda m, h, y: causal_loss(m.lm_head(h), y), torch.jit.script(nn.Linear(WIDTH, VOCAB)), "TorchScript"),
+    ],
+)
+def test_what_a_late_head_would_get_wrong(code, head, message):
+    with pytest.raises(lc.UnsupportedModelError, match=message):
+        loss_of(lc.chunk_head(written(code, head=head)), make_batch())
+
+
+def with_memory(m, h, y):
+    h, m.memory = h + m.memory, h.detach()
+    return causal_loss(F.linear(h, m.lm_head.weight) + m.steps.add_(1), y)
+
+
+def pruned(m):
+    prune.l1_unstructured(m.embedding, "weight", 0.3)
+    del m.lm_head
+
+
+def twice_read(m, h, y):
+    z = m.lm_head(h)
+    return (
+        causal_loss(z, y)
+        + z.logsumexp(axis=-1).square().mean()
+        + h.type_as(z).to(z).mean()
+        + z.cpu().new_ones(len(f"{z}") * 0 + 1)[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "prepare"),
+    [
+        (with_memory, lambda m: (setattr(m, "memory", torch.zeros(())), m.register_buffer("steps", torch.zeros(())))),
+        (lambda m, h, y: causal_loss(h @ m.embedding.weight.T, y), pruned),
+        (twice_read, lambda m: setattr(m, "lm_head", mlp(nn.Dropout(0.5)))),
+    ],
+)
+def test_steps_of_models_with_state(code, prepare):
+    models, batch = [], make_batch(13)
+    for chunked in (False, True):
+        torch.manual_seed(0)
+        prepare(model := written(code))
+        optimizer = toys.sgd((lc.chunk_head(model) if chunked else model).parameters())
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(batch["input_ids"], labels=batch["labels"]).mul(0.1).backward()
+            optimizer.step()
+        models.append(model.state_dict())
+    assert_close(*models)
+
+
+def test_a_models_own_mask_holds_for_shift_labels():
+    model, ids = (
+        written(lambda m, h, y: causal_loss(m.lm_head(h), y.masked_fill(y % 3 == 0, -100))),
+        make_batch()["input_ids"],
+    )
+    expected = model(ids, ids)
+    assert_close(lc.chunk_head(model)(ids, shift_labels=F.pad(ids[:, 1:], (0, 1), value=-100)).loss, expected)
+
+
+def test_another_layer_that_may_be_a_head_is_pointed_out():
+    model, batch = Plain(head=nn.Linear(WIDTH, 100)), make_batch()
+    model.second = nn.Linear(WIDTH, 100)
+    with pytest.warns(UserWarning, match=r"\['second'\] make logits too"):
+        loss_of(lc.chunk_head(model), batch)

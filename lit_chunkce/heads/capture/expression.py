@@ -43,6 +43,7 @@ class HeadCall(Source):
 
     module: nn.Module
     state: Any  # the module's ``HeadState`` at the call
+    rewind: list[Callable[[], None]] = field(default_factory=list)  # to the random state of its first run
 
 
 @dataclass(eq=False)
@@ -231,4 +232,4 @@ def _alike(one: Any, other: Any) -> bool:
     return one is other if isinstance(one, Tensor) else bool(one == other)
 
 
-_PER_CALL = ("hidden", "versions")
+_PER_CALL = ("hidden", "versions", "rewind")

@@ -7,14 +7,15 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from lit_chunkce._compat.capture import has_hooks, held_tensors
+from lit_chunkce._compat.capture import has_hooks, held_tensors, version_of
 from lit_chunkce._untraced import untraced, untraced_context
 from lit_chunkce.heads.capture.expression import HeadCall, Source, autocast_dtype
 from lit_chunkce.heads.capture.logits import LazyLogits, Reader
 from lit_chunkce.heads.capture.products import HeadWeight, lazy
-from lit_chunkce.heads.capture.routing import is_call_overridden, overriding, plain_type
+from lit_chunkce.heads.capture.routing import OnRead, is_call_overridden, overriding, plain_type
 from lit_chunkce.heads.errors import HeadNotUsed, unsupported
 from lit_chunkce.heads.find import head_at, output_width, part_at, unwrap
 
@@ -40,19 +41,21 @@ class HeadState:
         swaps = any(
             has_hooks(part) or unwrap(part) is not part or "forward" in vars(part) for part in self.module.modules()
         )
-        return head_settings(self.module), [] if swaps else [id(tensor) for tensor in held_tensors(self.module)]
+        tensors = [] if swaps else [(id(tensor), version_of(tensor)) for tensor in held_tensors(self.module)]
+        return head_settings(self.module, (bool, str, float, int, type(None))), tensors
 
 
-def head_settings(module: nn.Module) -> str:
-    """The classes and switches of a head, such as its mode and its active adapters."""
+def head_settings(module: nn.Module, kinds: tuple[type, ...] = (bool, str, float)) -> str:
+    """The classes of a head, and its attributes of these kinds, such as its mode and its active adapters."""
 
     def is_setting(value: Any) -> bool:
-        items = value.values() if type(value) is dict else value if type(value) is list else [value]
-        return all(type(item) in (bool, str, float) for item in items)
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        return all(type(item) in kinds for item in items)
 
-    return repr(
-        [(plain_type(part), [item for item in vars(part).items() if is_setting(item[1])]) for part in module.modules()]
-    )
+    settings = [
+        (plain_type(part), [item for item in vars(part).items() if is_setting(item[1])]) for part in module.modules()
+    ]
+    return repr(settings)
 
 
 class DeferredHead:
@@ -70,6 +73,8 @@ class DeferredHead:
                 self.name,
                 "its head takes more than one tensor of hidden states. Name its last linear layer with head=.",
             )
+        if isinstance(self.module, torch.jit.ScriptModule):
+            raise unsupported(self.name, "its head is TorchScript. Give it the module that was scripted.")
         if (vocab := output_width(self.module)) is None:
             raise unsupported(self.name, "its head does not say how many logits it gives. Set its out_features.")
         if self.state is None or self.state.has_changed():
@@ -107,7 +112,9 @@ def lazy_heads(model: nn.Module, paths: tuple[str, ...], reader: Reader) -> Iter
             use = functools.partial(on_use, path)
             if isinstance(part, Tensor):
                 for owner, name in _holders(model, path, part):
-                    stack.enter_context(overriding(owner, **{name: HeadWeight(part, len(part), use)}))
+                    stack.enter_context(
+                        overriding(owner, **{name: OnRead(functools.partial(HeadWeight, vocab=len(part), on_use=use))})
+                    )
             elif is_call_overridden(part):
                 raise unsupported(reader.name, "a model around it is chunked too. Call chunk_head on one of the two.")
             else:

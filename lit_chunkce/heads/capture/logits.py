@@ -55,6 +55,9 @@ class LazyLogits(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyLogits(shape={tuple(self.view_.shape)})"
 
+    def __format__(self, format_spec: str) -> str:
+        return repr(self)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(None), ()  # a model may keep its last logits, and must still be copied and saved
 
@@ -101,7 +104,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 _ALIASES = {"truediv": "div", "true_divide": "div", "divide": "div", "multiply": "mul", "subtract": "sub",
             "clip": "clamp", "negative": "neg"}  # fmt: skip
-_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 _TRANSPOSES = ("transpose", "permute", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT")
 _INSTEAD = {
@@ -126,6 +129,12 @@ def _dispatch(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name.strip("_")
         if _ALIASES.get(name[1:], name[1:]) in _ELEMENTWISE and name[0] in "ri":
             name, args = (name[1:], args[::-1]) if name[0] == "r" else (name[1:] + "_", args)
+    if name.startswith("new_") or (
+        name in _CASTS and not isinstance(args[0], LazyLogits)
+    ):  # only dtype and device count
+        return getattr(Tensor, name)(*map(_empty_like, args), **kwargs)
+    if "axis" in kwargs:
+        kwargs["dim"] = kwargs.pop("axis")
     if (adjusted := reads.adjusted_per_token(logits, name, args, kwargs)) is not None:
         return adjusted
     if name in ("cat", "concat", "concatenate", "stack"):
@@ -161,6 +170,8 @@ def _elementwise(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: d
             dtype = torch.promote_types(dtype, value.view_.dtype)
             return part if value is logits else value.view_.parts[0]
         per_entry = view.axis == view.rows.ndim and value.shape[:-1].numel() == 1 and value.numel() == view.vocab
+        if view.detached and value.requires_grad and torch.is_grad_enabled():
+            logits.refuse(f"{name}() with a trained tensor after detach()", "Detach the hidden states instead.")
         if value.ndim > len(view.shape) or not (per_entry or value.numel() == 1):
             logits.refuse(f"{name}() with a tensor of shape {tuple(value.shape)}")
         dtype = torch.promote_types(dtype, value.dtype) if value.ndim else dtype
@@ -195,13 +206,14 @@ def _same_positions(one: View, other: View) -> bool:
     return len(one.parts) == len(other.parts) == 1 and len(calls) <= 1
 
 
+def _empty_like(value: Any) -> Any:
+    return torch.empty(0, dtype=value.dtype, device=value.device) if isinstance(value, LazyLogits) else value
+
+
 def _cast(logits: LazyLogits, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     view = logits.view_
 
-    def empty(value: Any) -> Any:
-        return torch.empty(0, dtype=value.dtype, device=value.device) if isinstance(value, LazyLogits) else value
-
-    cast = getattr(empty(logits), name)(*map(empty, args), **kwargs)
+    cast = getattr(_empty_like(logits), name)(*map(_empty_like, args), **kwargs)
     if not isinstance(cast, Tensor):  # type() without arguments
         return cast
     if (cast.dtype, cast.device) == (view.dtype, view.device):

@@ -7,10 +7,10 @@ and a copy or a pickle made meanwhile has the original class.
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -23,6 +23,12 @@ _users: Counter[int] = Counter()  # of each routed module, over all threads
 _subclasses: dict[tuple[type, frozenset[str]], type] = {}
 
 
+class OnRead(NamedTuple):
+    """An override that is made from the attribute's real value each time, since a hook may replace that."""
+
+    change: Callable[[Any], Any]
+
+
 class _Attribute:
     """A data descriptor, so that it also wins over a forward that was set on the instance."""
 
@@ -33,12 +39,16 @@ class _Attribute:
     def __get__(self, module: Any, owner: Any) -> Any:
         if module is None:
             return getattr(owner._plain_type, self.name)
-        overrides, key = _OVERRIDES.get(), (id(module), self.name)
-        if key in overrides:
-            return overrides[key]
+        override = _OVERRIDES.get().get((id(module), self.name))
+        if override is not None and not isinstance(override, OnRead):
+            return override
         if self.name in module.__dict__:
-            return module.__dict__[self.name]
-        return getattr(plain_type(module), self.name).__get__(module)  # failing that, nn.Module looks for a parameter
+            value = module.__dict__[self.name]
+        elif hasattr(plain_type(module), self.name):
+            value = getattr(plain_type(module), self.name).__get__(module)
+        else:
+            value = module.__getattr__(self.name)  # a parameter
+        return value if override is None else override.change(value)
 
     def __set__(self, module: Any, value: Any) -> None:
         module.__dict__[self.name] = value
