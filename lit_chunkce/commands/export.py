@@ -25,8 +25,8 @@ def main(arguments: list[str]) -> None:
     if not config.settings.get("config"):  # what the run saved of itself comes first, so that typed options decide
         saved = run / "config.yaml"
         trusted = '"trust_remote_code": true'  # only the user can ask for that
-        model = [text.replace(trusted, trusted.replace("true", "false")) for text in model_arguments(checkpoint)]
-        config = _parse([*([f"--config={saved}"] if saved.is_file() else []), *model, *arguments])
+        settings = [text.replace(trusted, trusted.replace("true", "false")) for text in model_arguments(checkpoint)]
+        config = _parse([*([f"--config={saved}"] if saved.is_file() else []), *settings, *arguments])
 
     directory = Path(config.settings.directory or run / f"pretrained-{path.name.removesuffix('.ckpt')}")
     module = config.build_module()

@@ -33,7 +33,8 @@ class _AsMade:
             for index, config in enumerate(trainer.lr_scheduler_configs)
             if isinstance(config.scheduler, LRScheduler) and config.scheduler.optimizer is optimizer
         }
-        self.scheduler_index, self.scheduler = next(iter(schedulers.items()), (0, None))
+        self.scheduler_index = min(schedulers, default=0)
+        self.scheduler: LRScheduler | None = schedulers.get(self.scheduler_index)
         self.groups = [_settings(group) for group in optimizer.param_groups]
         self.record: Record = {
             "optimizer": type(optimizer).__name__,
