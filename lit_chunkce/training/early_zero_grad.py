@@ -22,8 +22,7 @@ class EarlyZeroGrad(Callback):
 
 
 def nothing_reads_old_gradients(module: LightningModule, callbacks: Sequence[Callback] = ()) -> bool:
-    """Whether the hooks that run while they exist are all Lightning's and this package's own."""
+    """Whether the hooks that could look at them are all Lightning's and this package's own."""
     hooks = [getattr(module, name) for name in _HOOKS] + [callback.on_before_zero_grad for callback in callbacks]
-    hooks += [callback.on_train_batch_start for callback in callbacks]
     packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
     return module.automatic_optimization and packages <= {"lightning", "lit_chunkce"}

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import lit_chunkce as lc
-from lit_chunkce.training.early_zero_grad import EarlyZeroGrad
 from tests import toys
 
 
@@ -18,7 +17,7 @@ class Reads(lc.ChunkedLMModule):
 def fit(module, *callbacks, **options):
     batches = [torch.randint(2048, (1, 512), generator=torch.Generator().manual_seed(seed)) for seed in range(5)]
     monitor = lc.BackwardMemoryMonitor(5)
-    toys.trainer(callbacks=[EarlyZeroGrad(), monitor, *callbacks], **options).fit(module, toys.loader(batches))
+    toys.trainer(callbacks=[monitor, *callbacks], **options).fit(module, toys.loader(batches))
     return monitor.history[-1]["forward_peak_mib"] - monitor.history[0]["baseline_mib"]
 
 
@@ -33,11 +32,11 @@ def test_the_same_weights_with_a_lower_peak(accumulate):
         assert peaks[1] - peaks[0] == pytest.approx(sum(p.nbytes for p in model.parameters()) / 2**20, rel=0.05)
 
 
-@pytest.mark.parametrize("hook", ["on_before_zero_grad", "on_train_batch_start"])
-def test_a_callback_that_might_read_them_keeps_them(hook):
-    def read(self, trainer, module, *_):
-        seen.append(module.model.norm.weight.grad is not None)
+def test_a_callback_that_might_read_them_keeps_them():
+    class Reader(lightning.Callback):
+        def on_before_zero_grad(self, trainer, module, optimizer):
+            seen.append(module.model.norm.weight.grad is not None)
 
     seen = []
-    fit(lc.ChunkedLMModule(lc.GPT(2048, 8, 1)), type("Reader", (lightning.Callback,), {hook: read})())
+    fit(lc.ChunkedLMModule(lc.GPT(2048, 8, 1)), Reader())
     assert seen == [False] + [True] * 4

@@ -38,7 +38,7 @@ class Span(NamedTuple):
 
 
 class Probe(ABC):
-    mark_seconds = 20e-6  # roughly what a mark costs, with the hook that makes it
+    mark_seconds = 90e-6  # what a mark costs with the hooks behind it, as measured on a Llama
 
     @abstractmethod
     def start(self) -> int:
@@ -83,7 +83,7 @@ class _GaugeProbe(Probe):
 class AllocatorProbe(_GaugeProbe):
     """The allocator keeps its statistics on the host, so reading them never waits for the device."""
 
-    mark_seconds = 200e-6  # an estimate: torch builds a dict of over a hundred counters for each reading
+    mark_seconds = 300e-6  # an estimate: torch builds a dict of over a hundred counters for each reading
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.backend = device, torch.get_device_module(device)

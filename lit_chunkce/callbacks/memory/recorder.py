@@ -79,7 +79,9 @@ class Recorder:
         self._start_pass()
         for memory in self.steps:
             memory.start(self._level, self._holdings or Holdings())
-        is_cheap = self._tracing_seconds <= _TRACING_SHARE * self._batch_seconds * interval
+        # On the CPU, a small model's recorded step is mostly the probe's start, beside which tracing is little.
+        probe_start = time.perf_counter() - self._watched
+        is_cheap = self._tracing_seconds <= max(_TRACING_SHARE * self._batch_seconds * interval, probe_start / 5)
         if self._must_trace or (is_cheap and self._holdings is not None) or self._continues(step):
             self._must_trace = False
             try:
