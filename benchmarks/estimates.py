@@ -110,10 +110,10 @@ def main():
         cells = []
         for feature in args.features:
             pairs = [compare(name, length, args.device, **FEATURES[feature]) for length in args.lengths]
-            cells.append(" ".join(f"{100 * (estimated / measured - 1):+.1f}" for estimated, measured in pairs))
+            cells.append(f"{100 * max((estimated / measured - 1 for estimated, measured in pairs), key=abs):+.1f}")
         rows.append([name, *cells])
         print(rows[-1], flush=True)
-    print(f"\nThe estimate's error in percent, at {args.lengths} tokens\n")
+    print(f"\nThe estimate's largest error in percent, of those at {args.lengths} tokens\n")
     print(table(["Model", *args.features], rows))
 
 
