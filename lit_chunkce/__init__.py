@@ -53,7 +53,7 @@ from lit_chunkce.training.mixin import ChunkedLMMixin
 if TYPE_CHECKING:
     from lit_chunkce.data import PythonTextDataModule, TextDataModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GPT",
