@@ -13,7 +13,7 @@ from benchmarks.timing import one_thread_until_timed, report
 def main() -> None:
     one_thread_until_timed()
     inputs = make_inputs(case := Case(tokens=1024), "cpu")
-    metrics = [lc.MeanLoss(), lc.Perplexity(), lc.TokenAccuracy(), lc.BitsPerByte([3] * case.words)]
+    metrics = [lc.MeanLoss(), lc.Perplexity(), lc.TokenAccuracy(), lc.BitsPerByte([3] * case.vocab)]
     metrics += [lc.PerType(metric.clone(), ["a", "b"]) for metric in metrics]
     types = torch.arange(case.tokens) % 2
 
