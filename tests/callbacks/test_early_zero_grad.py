@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import lightning
 import pytest
@@ -16,6 +17,7 @@ class Reads(lc.ChunkedLMModule):
 
 def fit(module, *callbacks, **options):
     batches = [torch.randint(2048, (1, 512), generator=torch.Generator().manual_seed(seed)) for seed in range(5)]
+    gc.collect()  # or an earlier test's tensors may go between two steps
     monitor = lc.BackwardMemoryMonitor(5)
     toys.trainer(callbacks=[monitor, *callbacks], **options).fit(module, toys.loader(batches))
     return monitor.history[-1]["forward_peak_mib"] - monitor.history[0]["baseline_mib"]

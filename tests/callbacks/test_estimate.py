@@ -1,6 +1,7 @@
 """``estimate_memory`` against real steps. benchmarks/estimates.py has the whole sweep."""
 
 import copy
+import gc
 
 import lightning
 import pytest
@@ -121,6 +122,7 @@ class Foreign(lightning.LightningModule):
 def test_any_lightning_module(manual):
     module, monitor, ids = Foreign(manual), lc.BackwardMemoryMonitor(1), torch.ones(2, 256, dtype=torch.long)
     estimate = estimate_memory(module, seq_len=256, batch_size=2, device="cpu")
+    gc.collect()  # or an earlier test's tensors may go between two steps
     toys.trainer(callbacks=[monitor]).fit(module, toys.loader([(ids, ids)] * 2))
     first, second = monitor.history
     unrelated = first["baseline_mib"] - first["parameters_mib"]

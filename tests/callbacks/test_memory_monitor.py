@@ -1,4 +1,5 @@
 import csv
+import gc
 import pickle
 import sys
 
@@ -149,6 +150,7 @@ def test_the_allocator_branch_keeps_the_true_peak_of_unrecorded_steps(monkeypatc
 
 
 def test_validation_and_test_are_watched():
+    gc.collect()  # or an earlier test's tensors may go between two steps
     monitor, module = BackwardMemoryMonitor(), Planted()
     runner = trainer(callbacks=[monitor], num_sanity_val_steps=0)
     runner.fit(module, planted((0, 0)), planted((1, 0), (128, 0), (2, 0)))
@@ -217,6 +219,7 @@ def test_auto_plot_draws_a_whole_picture_if_it_can(tmp_path, monkeypatch, instal
 
     if not installed:
         monkeypatch.setitem(sys.modules, "matplotlib", None)
+    gc.collect()  # or an earlier test's tensors may go between two steps
     monitor = BackwardMemoryMonitor(1, auto_plot=True)
     trainer(callbacks=[monitor], default_root_dir=tmp_path).fit(Planted(), planted((0, 5), (0, 9), (0, 1), (0, 2)))
     assert ["timeline" in record for record in monitor.history] == [False, True, False, True]  # highest, and last

@@ -87,7 +87,7 @@ class PlaceTracker:
 
     def before_backward(self, loss: Tensor) -> None:
         self._hook_nodes(loss)
-        self._gradient_bytes = 0
+        self._gradient_bytes = self.changes = 0
 
     def leave_modules(self) -> None:
         """Forward and backward are over for now."""

@@ -147,7 +147,8 @@ class Recorder:
         if self.tracker is not None and self.probe is not None:
             self.tracker.stop()
             self.probe.mark(None)
-            self._tracing_seconds = self.tracker.changes * self.probe.mark_seconds
+            # Forward has about twice backward's changes. Its own count would include a first step's trial runs.
+            self._tracing_seconds = 3 * self.tracker.changes * self.probe.mark_seconds
         self.tracker = None
 
     def end(self) -> None:
