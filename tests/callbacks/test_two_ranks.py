@@ -96,7 +96,8 @@ class Sharded(lc.ChunkedLMModule):
 
 
 def estimates():
-    for is_sharded, length in [(False, 256), (True, 64)]:
+    # With short rows a sharded step peaks among buffers in flight, which differ from run to run.
+    for is_sharded, length in [(False, 256), (True, 1024)]:
         model, monitor = lc.GPT(4096, 128, 4), lc.BackwardMemoryMonitor(1)
         size = sum(parameter.nbytes for parameter in model.parameters()) / 2**20
         estimate = estimate_memory(
