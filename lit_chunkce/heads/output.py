@@ -106,10 +106,10 @@ class ChunkedLoss(Tensor):
         return dict(self.items()).get(name, default)
 
     def __len__(self) -> int:
-        return super().__len__() if self.ndim else len(self.keys())
+        return self.shape[0] if self.ndim else len(self.keys())
 
     def __iter__(self) -> Iterator[Any]:
-        return super().__iter__() if self.ndim else iter(self.keys())
+        return iter(self.unbind() if self.ndim else self.keys())
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(key, str):

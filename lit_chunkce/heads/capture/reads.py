@@ -21,14 +21,14 @@ def adjusted_per_token(
 
     Such code subtracts a number from each token's logits, may set the label's to -inf, and takes a logsumexp.
     """
-    view = logits.view_
+    view, first = logits.view_, bool(args) and args[0] is logits
     others = [arg for arg in args if isinstance(arg, Tensor) and not isinstance(arg, type(logits))]
     if len(others) == 1 and not (kwargs or view.log_sign) and view.axis == view.rows.ndim and view.rows.numel() > 1:
         other, rest = others[0], [arg for arg in args if not isinstance(arg, Tensor)]
-        if name in ("add", "sub") and args[0] is logits and not rest and other.shape == (*view.rows.shape, 1):
+        if name in ("add", "sub") and first and not rest and other.shape == (*view.rows.shape, 1):
             term = other if name == "add" else -other
             return logits.derived(replace(view, offset=term if view.offset is None else view.offset + term))
-        fills = (name == "masked_fill" and args[0] is logits) or (name == "where" and args[-1] is logits)
+        fills = (name == "masked_fill" and first) or (name == "where" and args[-1] is logits)
         if fills and rest == [-torch.inf] and other.shape == view.shape and view.excluded is None:
             return logits.derived(replace(view, excluded=other))
     adjusted = any(isinstance(arg, type(logits)) and arg.view_.is_adjusted for arg in _flattened(args))
