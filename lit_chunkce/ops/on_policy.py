@@ -12,7 +12,16 @@ from lit_chunkce.ops.sharding import is_distributed
 def kl_estimate(log_p: Tensor, log_q: Tensor) -> Tensor:
     """eʳ - 1 - r with r = log_p - log_q: for tokens sampled from q, and only those, it estimates KL(q‖p).
 
-    It is differentiable, computed in at least float32, and never negative.
+    Args:
+        log_p: The sampled tokens' log-probabilities under p, [...].
+        log_q: The same under q, [...].
+
+    Returns:
+        [...], in at least float32. It is differentiable, and never negative.
+
+    Example:
+        >>> kl_estimate(torch.tensor([-1.0, -2.0]), torch.tensor([-1.0, -1.0]))
+        tensor([0.0000, 0.3679])
     """
     if log_p.shape != log_q.shape:
         raise ValueError(f"log_p and log_q must have one shape, got {tuple(log_p.shape)} and {tuple(log_q.shape)}.")
@@ -39,9 +48,22 @@ def masked_whiten(
 ) -> Tensor:
     """(values - mean) / sqrt(variance + eps) where ``mask`` is set, and 0 elsewhere.
 
-    The mean and the unbiased variance are constants for autograd. They cover all ranks of ``group`` (by default
-    the world), so every rank must call this; ``sync=False`` keeps to this rank. ``shift_mean=False`` adds the mean
-    back. With fewer than two values the variance is 0.
+    The mean and the unbiased variance are constants for autograd. With fewer than two values the variance is 0.
+
+    Args:
+        values: Floats, such as advantages, [...].
+        mask: Which of them count, [...].
+        shift_mean: If false, the mean is added back.
+        eps: Added to the variance.
+        group: The ranks that the mean and the variance cover, by default all. Each of them must call this.
+        sync: If false, they cover this rank only.
+
+    Returns:
+        [...], in the dtype of ``values``.
+
+    Example:
+        >>> masked_whiten(torch.tensor([1.0, 2.0, 3.0, 9.0]), torch.tensor([1, 1, 1, 0]))
+        tensor([-1.,  0.,  1.,  0.])
     """
     if values.shape != mask.shape:
         raise ValueError(f"mask must have the values' shape {tuple(values.shape)}, got {tuple(mask.shape)}.")
