@@ -179,7 +179,7 @@ def _fit(inputs: Inputs, settings: Settings, plan: Plan, budget: int) -> Plan | 
             balanced = (cost.per_entry + cost.per_cell * rows) * tile <= budget // 4
             enough = rows >= min(wanted, device.fast_rows) and (balanced or rows == wanted)
         else:
-            enough = rows >= (1 if tile == tiles[-1] else min(wanted, tile))
+            enough = rows >= (1 if tile == tiles[-1] else min(wanted, tile, device.max_rows))
         if enough:
             defers = _may_defer(inputs, settings, plan) and tile == row_width and bool(rows >= tokens)
             return replace(plan, rows=rows, tile=tile, defers_weight_grad=defers, scratch_bytes=cost.bytes(rows, tile))
