@@ -25,6 +25,18 @@ PLAIN_TEMPLATE = (
     "{% if message['role'] == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+# The same with reasoning and tools, for `chat_template="plain_tools"`.
+_TOOLS_TEMPLATE = (
+    "{{ bos_token or '' }}{% if tools %}{{ 'Tools:\\n' }}"
+    "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}"
+    "{% for message in messages %}{{ message['role'] | capitalize }}{{ ':\\n' }}"
+    "{% if message['reasoning_content'] %}<think>{{ message['reasoning_content'] }}</think>{% endif %}"
+    "{{ message['content'] or '' }}{% for call in message['tool_calls'] or [] %}<tool_call>"
+    "{{ {'name': call['function']['name'], 'arguments': call['function']['arguments']} | tojson }}"
+    "</tool_call>{% endfor %}"
+    "{% if message['role'] == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
 # Digits come through quoting, escaping and changes of case as they are.
 PLACEHOLDER, NEXT_PLACEHOLDER = "8642100975311", "8642100975322"
 _ANSWER = {"role": "assistant", "content": PLACEHOLDER}
@@ -46,6 +58,8 @@ def load_template(given: str | os.PathLike[str]) -> str:
     if isinstance(given, str) and _is_jinja(given):
         return given
     path = Path(given).expanduser()
+    if given == "plain_tools" and not os.path.isfile(path):
+        return _TOOLS_TEMPLATE
     if not os.path.isfile(path):
         raise FileNotFoundError(
             f"chat_template={str(given)[:200]!r} is neither a file nor Jinja text (in {Path.cwd()})."
@@ -159,7 +173,10 @@ class ChatTemplate:
 
     def _render_plainly(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
         if variables.get("tools") or any("tool_calls" in message for message in messages):
-            raise ValueError("the conversation uses tools, but the tokenizer has no chat template. Set `chat_template`")
+            raise ValueError(
+                "the conversation uses tools, but the tokenizer has no chat template. Set `chat_template` to a "
+                "template's file, or to plain_tools for a simple one that writes them as JSON"
+            )
         if not all(isinstance(message["content"], str) for message in messages):
             raise TemplateRefusal("the plain chat template takes only text")
         text = self.tokenizer.bos_token or ""

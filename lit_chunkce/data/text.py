@@ -61,7 +61,7 @@ class TextDataModule(LightningDataModule):
         fields: Your records' names for text, prompt, completion, messages, role, content, input_ids, labels and
             counted_text. The first three may be a format over several keys. A mapping under a source's name applies to
             that source only.
-        chat_template: A Jinja chat template or its file, in place of the tokenizer's.
+        chat_template: A Jinja chat template, its file or "plain_tools", in place of the tokenizer's.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
         eos_token: The end token, in place of the tokenizer's.
         add_bos: Start each document with the start token (or else the end token), so that its first token is scored.

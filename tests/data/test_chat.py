@@ -89,6 +89,15 @@ def assert_inference_prompts(found, messages, tokenizer, **options):
     assert [prompt for prompt, _ in found] == [tokenizer.apply_chat_template(messages[:at], **options) for at in places]
 
 
+def test_the_plain_template_with_tools(turns, hf_tokenizer):
+    tools = [{"type": "function", "function": {"name": "tide"}}]
+    found = turns("plain_tools", TOOL_CHAT, record={"tools": tools})
+    written = '<tool_call>{"name": "tide", "arguments": {"port": "A"}}</tool_call>'
+    assert texts(found) == [written + END, f"It is high.{END}"]
+    assert_inference_prompts(found, TOOL_CHAT, hf_tokenizer, tools=tools)
+    assert texts(turns("plain_tools", THINKING)) == [f"<think>add</think>42{END}", f"<think>one more</think>43{END}"]
+
+
 @pytest.mark.parametrize("turn", [TURN, TAGGED], ids=["untagged", "tagged"])
 def test_only_assistant_turns_are_scored_in_one_sequence(turn, turns, hf_tokenizer):
     assert texts(turns(HEAD + turn + TAIL, CHAT)) == [f"yes{EOT}", f"née 🙂{EOT}"]
