@@ -91,7 +91,7 @@ class MetricsLogger(Callback):
         self.metrics, self.causal = named_metrics(metrics), causal
         self._running: dict[tuple[str, int], _Running] = {}
         self._silent_stages: set[str] = set()
-        self._first_step = 0
+        self._first_step: int | None = None
         self._train_keys: set[str] = set()
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
@@ -111,12 +111,14 @@ class MetricsLogger(Callback):
         rank_zero_warn("MetricsLogger needs a Trainer. Under Fabric, call metric.update(out.stats) in your loop.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_step = steps_done(trainer)
+        self._first_step = None
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         withdraw_step_keys(trainer, self._train_keys)  # a type may have no tokens in the next logged step
         self._train_keys.clear()
         exchange = None
+        if self._first_step is None:
+            self._first_step = steps_done(trainer)
         if is_logged(trainer, batch_idx, self._first_step):
             self._update("train", 0, pl_module, outputs, batch)
             if ends_optimizer_step(trainer):

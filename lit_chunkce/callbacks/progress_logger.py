@@ -36,7 +36,8 @@ class ProgressLogger(LearningRateMonitor):
         self._in_step: Tensor | int = 0  # kept apart, since a resumed run starts an unfinished step again
         self._ranks = 1
         self._norm: Tensor | None = None
-        self._first_step = self._batch_index = 0
+        self._first_step: int | None = None
+        self._batch_index = 0
         self._since = self._paused_at = 0.0
         self._keys: set[str] = set()
 
@@ -51,11 +52,13 @@ class ProgressLogger(LearningRateMonitor):
         if trainer.loggers:  # LearningRateMonitor refuses to run without one
             super().on_train_start(trainer, *args, **kwargs)
         self._ranks = dist.get_world_size(data_parallel_group(trainer)) if spans_ranks(trainer) else 1
-        self._first_step, self._since, self._in_step = steps_done(trainer), time.perf_counter(), 0
+        self._first_step, self._since, self._in_step = None, time.perf_counter(), 0
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.loggers:
             super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._first_step is None:
+            self._first_step = steps_done(trainer)
         withdraw_step_keys(trainer, self._keys)
         self._keys, self._norm, self._batch_index = set(), None, batch_idx
         self._in_step = self._in_step + _count_tokens(batch)

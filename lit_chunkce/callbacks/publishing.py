@@ -59,7 +59,7 @@ def data_parallel_group(trainer: Trainer) -> "ProcessGroup | None":
     return None
 
 
-def is_logged(trainer: Trainer, batch_index: int, first_step: int) -> bool:
+def is_logged(trainer: Trainer, batch_index: int, first_step: int | None) -> bool:
     """Whether this batch is in a step that the Trainer logs, in the run's first or last, or in an epoch's last."""
     interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
     step, batches = steps_done(trainer), trainer.num_training_batches

@@ -79,7 +79,8 @@ class BackwardMemoryMonitor(Callback):
         self.plot_path, self.snapshot_dir, self.auto_plot = plot_path, snapshot_dir, auto_plot
         self.history: deque[dict[str, Any]] = deque(maxlen=history_size)
         self.peak_mib = 0.0
-        self._step = self._first_step = self._evaluation_peak = 0
+        self._step = self._evaluation_peak = 0
+        self._first_step: int | None = 0
         self._recorded = False
         self._optimizer_hook: Any = None
 
@@ -124,10 +125,13 @@ class BackwardMemoryMonitor(Callback):
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._first_step, self._recorder.optimizers = steps_done(trainer), trainer.optimizers
+        # A resumed run may still have to finish its last step, so only its first batch knows the first step.
+        self._first_step, self._recorder.optimizers = None, trainer.optimizers
 
     def on_train_batch_start(self, trainer: Any, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step = steps_done(trainer)
+        if self._first_step is None:
+            self._first_step = self._step
         self._begin(trainer, self.every_n_steps or trainer.log_every_n_steps, batch)
 
     def on_before_forward(self, fabric: Fabric, inputs: Any) -> None:
