@@ -18,7 +18,8 @@ import lit_chunkce
 from lit_chunkce._compat.hyperparameters import IgnoreSavedArguments
 from lit_chunkce.callbacks.checkpoint import RecentCheckpoint
 from lit_chunkce.commands import COMMANDS
-from lit_chunkce.commands.config import ConfigCLI, model_arguments, named_configs
+from lit_chunkce.commands.config import ConfigCLI, Parser, model_arguments, named_configs
+from lit_chunkce.commands.errors import print_error
 from lit_chunkce.models.export import read_checkpoint
 from lit_chunkce.models.pretrained import load_pretrained
 from lit_chunkce.module import ChunkedLMModule
@@ -34,7 +35,7 @@ _MINUTES_BETWEEN_CHECKPOINTS = 30
 _LOSS_DEFAULTS = asdict(LossOptions())
 
 
-class _Parser(LightningArgumentParser):
+class _Parser(Parser):
     subcommands: Any = None
 
     def add_subcommands(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,6 +100,8 @@ class _CLI(IgnoreSavedArguments, ConfigCLI):
 
 def main() -> None:
     """Run the command in ``sys.argv``."""
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = print_error
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(lambda line: "Tip:" not in str(line.msg))

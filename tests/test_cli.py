@@ -23,11 +23,13 @@ from torch.testing import assert_close
 
 from lit_chunkce import ChunkedLMModule, PythonTextDataModule, cli
 from lit_chunkce.commands.config import CommandConfig, ConfigCLI, named_configs
+from lit_chunkce.commands.errors import print_error
 from tests import toys
 
 ROOT = Path(__file__).parent.parent
 SMALL = ["--data.seq_len=128", "--data.vocab_size=512", "--model.model.vocab_size=512", "--trainer.accelerator=cpu",
          "--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.limit_val_batches=8"]  # fmt: skip
+OWN_FOLDER = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.dirpath=mine"]
 TEXTS = [
     f"Document {number} says that {number} and {number} make {2 * number}. " * (1 + number % 3) for number in range(12)
 ]
@@ -201,6 +203,8 @@ def test_mistakes_end_in_their_cause(in_process, pretrained, capsys):
     with pytest.raises(FileNotFoundError, match="tiny is neither a checkpoint file"):
         in_process("export", "--ckpt_path=tiny")
     torch.save({}, "empty.ckpt")
+    with pytest.raises(FileNotFoundError, match=r"recent.ckpt does not exist. That folder has empty.ckpt"):
+        in_process("export", "--ckpt_path=recent.ckpt")
     with pytest.raises(ValueError, match="it has no state_dict"):
         in_process("export", "--ckpt_path=empty.ckpt")
     torch.save({"state_dict": {}}, "empty.ckpt")
@@ -209,6 +213,66 @@ def test_mistakes_end_in_their_cause(in_process, pretrained, capsys):
     assert "needs `model`" in capsys.readouterr().err
     with pytest.raises(ValueError, match="does not fit the config's model"):
         in_process("export", "--config=long_ctx", "--ckpt_path=empty.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("fit --model.lora_rank=2", "Did you mean --model.model.lora_rank?"),
+        ("plan --data.seqlen=2", "Did you mean --data.seq_len?"),
+        ("fit --data.seq_len=long", "Expected a <class 'int'>. Got value: long"),
+        ("preview --data.val_sources=a.txt", "Give each source a name, as in --data.val_sources"),
+    ],
+)
+def test_a_wrong_option_is_named_in_a_few_lines(in_process, capsys, typed, expected):
+    subcommand, option = typed.split()
+    with pytest.raises(SystemExit, match="2"):
+        in_process(subcommand, "--config=finetune", option)
+    message = capsys.readouterr().err.partition("error:")[2]
+    assert expected in message
+    assert "Union" not in message
+
+
+class Fails(Callback):
+    def on_train_start(self, *_):
+        raise ValueError("a bug of the user's")
+
+
+def test_only_our_own_refusals_lose_their_traceback(in_process, pretrained, capsys):
+    printed = command("fit", "-c", "finetune", pretrained[0], "--data.sources", '{"a": "absent.txt"}', status=1)
+    assert "error: absent.txt: found no file or folder of that name" in printed
+    assert "Traceback" not in printed
+    with pytest.raises(ValueError, match="a bug") as caught:
+        in_process("fit", "-c", "finetune", *pretrained, "--trainer.callbacks+=tests.test_cli.Fails")
+    print_error(caught.type, caught.value, caught.tb)
+    assert "in on_train_start" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ([], "runs/finetune/version_2/checkpoints/recent.ckpt"),
+        (["--trainer.logger.version=10"], "runs/finetune/version_10/checkpoints/epoch=0.ckpt"),
+        (["--trainer.logger=false"], "runs/checkpoints/epoch=0.ckpt"),
+        (["--trainer.logger.name=new"], "last"),
+        (OWN_FOLDER, "mine/best.ckpt"),
+        ([*OWN_FOLDER, "--trainer.callbacks.save_last=true"], "mine/last.ckpt"),
+    ],
+)
+def test_last_is_the_newest_checkpoint_of_these_settings(typed, expected):
+    oldest_first = [
+        "runs/finetune/version_10/checkpoints/epoch=0.ckpt",
+        "runs/finetune/version_2/checkpoints/recent.ckpt",
+        "runs/other/version_0/checkpoints/recent.ckpt",
+        "runs/checkpoints/epoch=0.ckpt",
+        "mine/last.ckpt",
+        "mine/best.ckpt",
+    ]
+    for second, path in enumerate(map(Path, oldest_first)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        os.utime(path, (second, second))
+    assert CommandConfig("export", "", ["-c", "finetune", "--ckpt_path=last", *typed]).settings.ckpt_path == expected
 
 
 class Terminate(Callback):
@@ -256,8 +320,9 @@ def test_a_terminated_run_fails_and_resumes_to_the_same_weights(in_process, pret
     in_process(*arguments)
     with pytest.raises(SystemExit, match="143"):
         in_process(*arguments, "--trainer.callbacks+=tests.test_cli.Terminate")
-    in_process(*arguments, "--ckpt_path=runs/finetune/version_1/checkpoints/recent.ckpt")
+    in_process(*arguments, "--ckpt_path=last")
     assert min(column("runs/finetune/version_2", "train/loss")) == 3
+    assert min(column("runs/finetune/version_2", "memory/run_peak_mib")) == 3
     unbroken, resumed = (Path(f"runs/finetune/version_{run}/pretrained/model.safetensors") for run in (0, 2))
     assert unbroken.read_bytes() == resumed.read_bytes()
 

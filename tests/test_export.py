@@ -52,6 +52,9 @@ def test_a_lora_checkpoint_leaves_the_base_out_and_resumes_exactly():
     assert all("lora_" in key for key in torch.load(path, weights_only=True)["state_dict"])
     assert_close(run(max_epochs=2, checkpoint=path).state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
+    with pytest.raises(ValueError, match="holds LoRA adapters for 'base', and this model has none"):
+        fit(load_pretrained("base"), max_epochs=2, checkpoint=path)
+
     other = transformers.AutoModelForCausalLM.from_pretrained("base")
     other.model.norm.weight.data[3] += 1e-6
     other.save_pretrained("other")

@@ -7,17 +7,18 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from jsonargparse import SUPPRESS, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_info
 
+from lit_chunkce.commands.errors import constructor_errors, parser_message
 from lit_chunkce.formats import CONFIG_VERSION, check_version
 from lit_chunkce.module import ChunkedLMModule
 
@@ -25,6 +26,12 @@ from lit_chunkce.module import ChunkedLMModule
 _METHOD_ARGUMENTS = {
     "ckpt_path": str | None, "weights_only": bool | None, "verbose": bool | None, "return_predictions": bool | None,
 }  # fmt: skip
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        # The parsers of nested classes are of this class too. Their errors are caught, and wrapped in the outer one's.
+        super().error(parser_message(message) if self.exit_on_error else message, ex)
 
 
 class ConfigCLI(LightningCLI):
@@ -36,7 +43,7 @@ class ConfigCLI(LightningCLI):
             sys.path.append(os.getcwd())  # so that class_path can name the user's own modules
         super().__init__(
             ChunkedLMModule, LightningDataModule, subclass_mode_model=True, subclass_mode_data=True,
-            seed_everything_default=0, **options,
+            seed_everything_default=0, **{"parser_class": Parser, **options},
         )  # fmt: skip
 
     @property
@@ -76,9 +83,12 @@ class ConfigCLI(LightningCLI):
             check_version("config_version", self.settings.get("config_version", CONFIG_VERSION), CONFIG_VERSION)
         except ValueError as error:
             parser.error(str(error))
+        if self.settings.get("ckpt_path") == "last" and (newest := newest_checkpoint(self.settings.trainer)):
+            rank_zero_info(f"The last checkpoint is {newest}")
+            self.settings.ckpt_path = str(newest)
 
     def instantiate_classes(self) -> None:
-        with _plain_errors():
+        with constructor_errors():
             super().instantiate_classes()
 
 
@@ -131,7 +141,7 @@ class CommandConfig(ConfigCLI):
     def _build(self, key: str) -> Any:
         if self.settings.get(key) is None:
             self.parser.error(f"This command needs `{key}`. Give it a --config that has one.")
-        with _plain_errors():
+        with constructor_errors():
             part = Namespace({key: self.settings[key]})  # type: ignore[no-untyped-call]
             return self.parser.instantiate(part, instantiate_groups=False)[key]
 
@@ -141,6 +151,28 @@ def named_configs() -> dict[str, Path]:
     package = Path(__file__).parent.parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def newest_checkpoint(trainer: Namespace) -> Path | None:
+    """Among the earlier runs with these Trainer settings. Lightning would look only in the new run's empty folder."""
+    savers = trainer.callbacks if isinstance(trainer.callbacks, list) else [trainer.callbacks]
+    options = [saver.get("init_args") or {} for saver in savers if isinstance(saver, Namespace)]
+    folders = [Path(given["dirpath"]).expanduser() for given in options if given.get("dirpath")]
+    if not folders:
+        logger = next(iter(trainer.logger), False) if isinstance(trainer.logger, list) else trainer.logger
+        given = (logger.get("init_args") if isinstance(logger, Namespace) else None) or {}
+        root = Path(given.get("save_dir") or trainer.default_root_dir or ".")
+        runs, version = root / (given.get("name", "lightning_logs") or ""), given.get("version")
+        if logger is False:
+            folders = [root / "checkpoints"]
+        elif version is None:
+            folders = list(runs.glob("version_*/checkpoints"))
+        else:
+            folders = [runs / (version if isinstance(version, str) else f"version_{version}") / "checkpoints"]
+    # With save_last, the other files may be the best weights alone.
+    patterns = ("last*.ckpt", "recent.ckpt") if any(given.get("save_last") for given in options) else ("[!.]*.ckpt",)
+    found = [path for folder in folders for pattern in patterns for path in folder.glob(pattern) if path.exists()]
+    return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
 
 
 def model_arguments(checkpoint: dict[str, Any]) -> list[str]:
@@ -180,15 +212,3 @@ def _with_checkpoint_last(arguments: list[str]) -> list[str]:
         value.removeprefix(flag + "=") for before, value in pairs if before == flag or value.startswith(flag + "=")
     ]
     return [*arguments, f"{flag}={typed[-1]}"] if typed else arguments
-
-
-@contextmanager
-def _plain_errors() -> Iterator[None]:
-    """jsonargparse wraps a constructor's error in a page about the argument's type. This raises the error itself."""
-    try:
-        yield
-    except ValueError as error:
-        cause: BaseException = error
-        while str(cause).startswith("Does not validate against") and cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise cause from cause.__cause__

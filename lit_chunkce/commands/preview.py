@@ -95,9 +95,13 @@ def _totals(layout: Layout, data: TextDataModule, packed: bool) -> str:
         slots = int(np.maximum.reduceat(shuffled, starts) @ np.diff([*starts, len(lengths)])) if tokens else 0
     about = "" if packed or data.batch_size == 1 else "about "
     return (
-        f"{len(np.unique(layout.windows[:, 0])):,} documents, {len(layout):,} rows, {tokens:,} tokens, "
+        f"{_count(len(np.unique(layout.windows[:, 0])), 'document')}, {_count(len(layout), 'row')}, {tokens:,} tokens, "
         f"{scored:,} scored ({scored / max(tokens, 1):.1%}), padding {about}{(slots - tokens) / max(slots, 1):.1%}"
     )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _dropped(layout: Layout, seq_len: int) -> Iterator[str]:

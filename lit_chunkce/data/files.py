@@ -52,6 +52,8 @@ def find_files(location: str) -> list[Path]:
             )
         return [Path(location)]
     matches = [location] if os.path.isdir(location) else sorted(glob.glob(location, recursive=True))
+    if not matches and glob.escape(location) == location:
+        raise FileNotFoundError(f"{location}: found no file or folder of that name (working folder: {Path.cwd()}).")
     direct = {Path(match) for match in matches if not os.path.isdir(match)}
     seen: set[str] = set()
     found = direct | {path for match in matches if os.path.isdir(match) for path in _walk(match, seen)}

@@ -34,6 +34,9 @@ def require(package: str) -> Any:
 def read_checkpoint(path: str | Path, weights_only: bool = True) -> dict[str, Any]:
     """A checkpoint file, or a sharded one's folder with its weights made whole and without its optimizer."""
     path = Path(last_whole(path))
+    if not path.exists():
+        others = ", ".join(sorted(other.name for other in path.parent.glob("*.ckpt"))[:10])
+        raise FileNotFoundError(f"{path} does not exist." + (f" That folder has {others}." if others else ""))
     if not (path.is_file() or (path / "meta.pt").is_file()):
         raise FileNotFoundError(f"{path} is neither a checkpoint file nor the folder of a sharded checkpoint.")
     check_checkpoint(path)

@@ -50,6 +50,11 @@ def restore_frozen_base(module: nn.Module, checkpoint: dict[str, Any]) -> None:
     if _KEY not in checkpoint:
         return
     name, expected, own = checkpoint[_KEY]["name"], checkpoint[_KEY]["fingerprints"], module.state_dict()
+    if expected and not any(_NOTE in vars(part) for part in module.modules()) and not own.keys() & expected.keys():
+        raise ValueError(
+            f"This checkpoint holds LoRA adapters for {name!r}, and this model has none. Give load_pretrained the "
+            "run's lora_rank and other LoRA options, or give --config the run's config.yaml."
+        )
     found = _fingerprints({key: own[key] for key in expected if key in own})
     if other := [key for key in expected if found.get(key) != expected[key]]:
         raise ValueError(
