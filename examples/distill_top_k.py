@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_chunkce import soft_cross_entropy, top_logprobs
 
-VOCAB, K = 512, 16
+VOCAB, K, ROWS, LENGTH = 512, 16, 8, 32
 
 
 def save_top_k(tokens: Tensor, path: Path) -> None:
@@ -41,7 +41,7 @@ def main(steps: int = 40) -> list[float]:
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "top_k.pt"
-        save_top_k(torch.randint(VOCAB, (8, 32)), path)
+        save_top_k(torch.randint(VOCAB, (ROWS, LENGTH)), path)
         losses = train_student(path, steps)
     print(f"The student's loss went from {losses[0]:.2f} to {losses[-1]:.2f}.")
     return losses

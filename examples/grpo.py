@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lit_chunkce import kl_estimate, token_logprobs, token_loss
 
-VOCAB, WIDTH, GROUP, LENGTH = 8, 32, 8, 6
+VOCAB, WIDTH, PROMPTS, GROUP, LENGTH = 8, 32, 8, 8, 6
 
 
 def objective(logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor, advantages: Tensor) -> Tensor:
@@ -31,11 +31,11 @@ def main(steps: int = 30) -> list[float]:
     history = []
     for _ in range(steps):
         with torch.no_grad():
-            tokens = torch.arange(VOCAB).repeat_interleave(GROUP)[:, None]  # a group of answers for each prompt
+            tokens = torch.arange(PROMPTS).repeat_interleave(GROUP)[:, None]  # a group of answers for each prompt
             for _ in range(LENGTH):
                 tokens = torch.cat([tokens, torch.multinomial(head(backbone(tokens[:, -1])).softmax(-1), 1)], 1)
             inputs, labels = tokens[:, :-1], tokens[:, 1:]
-            rewards = (labels == (inputs + 1) % VOCAB).float().mean(1).view(VOCAB, GROUP)
+            rewards = (labels == (inputs + 1) % VOCAB).float().mean(1).view(PROMPTS, GROUP)
             advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
             advantages = advantages.view(-1, 1).expand_as(labels)
             old = token_logprobs(backbone(inputs), head.weight, labels)
