@@ -22,6 +22,10 @@ Located = Iterator[tuple[str, Any]]  # where each record is, and the record
 MAX_RECORD_CHARS = 64 * 2**20
 _HEADER_LINES = 20  # how far down a table's header may be
 _BATCH_ROWS = 256
+_HALF_PAIR = re.compile(
+    r"\\\\|\\ud[89ab]..\\ud[c-f]..|\\u(d[89a-f][0-9a-f]{2})", re.IGNORECASE
+)  # group 1, if it is alone
+_HIDDEN = "\ufdd0"  # Unicode keeps this character for a program's inner use
 
 
 class _Lines:
@@ -62,7 +66,7 @@ def read_json(path: Path, encoding: str | None = None) -> Located:
     """The records of JSON Lines, or of a JSON array."""
     lines = _Lines(path, encoding)
     try:
-        for value in json_stream.load_many(lines, tokenizer=_without_last_commas):
+        for value in json_stream.load_many(_for_the_parser(lines), tokenizer=_without_last_commas):
             for record in value if isinstance(value, json_stream.base.StreamingJSONList) else [value]:
                 lines.start = lines.number
                 yield lines.where(), _plain(record)
@@ -76,6 +80,20 @@ def read_json(path: Path, encoding: str | None = None) -> Located:
         raise ValueError(f"{lines.where()}: the record is not valid JSON ({cause} {place}).") from None
 
 
+def _for_the_parser(pieces: Iterable[str]) -> Iterator[str]:
+    """The parser refuses two things that do no harm: a byte-order mark where files were joined inside a line, and half
+    of a surrogate pair, as in a title that was cut inside an emoji. ``_plain`` brings the half back."""
+    held = ""
+    for piece in itertools.chain(pieces, "\n"):
+        if not (whole := piece.rstrip("\\u0123456789abcdefABCDEF")):  # a piece may end inside an escape
+            held += piece
+            continue
+        text, held = held + whole, piece[len(whole) :]
+        if "\ufeff" in text:
+            text = re.sub(r'(?<=[}\]])\ufeff(?=\[?\s*(\{\s*("\w|\n)|\n))', "", text)
+        yield _HALF_PAIR.sub(lambda escape: _HIDDEN + escape[1] if escape[1] else escape[0], text)
+
+
 def _without_last_commas(file: Any) -> Iterator[tuple[int, Any]]:
     """The JSON tokens of a file, less a comma before a closing bracket, as files that were edited by hand have."""
     comma, *brackets = ((TokenType.OPERATOR, sign) for sign in ",]}")
@@ -87,6 +105,8 @@ def _without_last_commas(file: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, str) and _HIDDEN in value:
+        return re.sub(_HIDDEN + "(?i:(d[89a-f][0-9a-f]{2}))", lambda half: chr(int(half[1], 16)), value)
     if isinstance(value, json_stream.base.StreamingJSONObject):
         return _record((key, _plain(item)) for key, item in value.items())
     return [_plain(item) for item in value] if isinstance(value, json_stream.base.StreamingJSONList) else value

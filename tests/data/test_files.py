@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 
 import pytest
@@ -26,6 +27,9 @@ FORMS = {
     "joined without a line feed": CLEAN.replace("}\n", "}").encode(),
     "nan and huge numbers": CLEAN.replace("{", '{"a": NaN, "b": 123456789012345678901234567890, ').encode(),
     "record, last comma": CLEAN.replace("}\n", ",}\n").encode(),
+    "half a pair under another key": "".join(
+        json.dumps({"title": "\\ud83d cut \ud83d", "text": text, "more": ["\ude00🙂"]}) + "\n" for text in TEXTS
+    ).encode(),
     "ctrl-z": (CLEAN + "\x1a").encode(),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
 }
@@ -87,6 +91,20 @@ def test_a_file_that_is_cut_short_is_refused(content, cause, tmp_path, make):
     (tmp_path / "x.json").write_bytes(content)
     with pytest.raises(ValueError, match=cause):
         make(tmp_path / "x.json")
+
+
+def test_files_with_marks_that_were_joined_inside_a_line(tmp_path, make, scored):
+    (tmp_path / "x.jsonl").write_bytes(b"".join(json.dumps({"text": text}).encode("utf-8-sig") for text in TEXTS))
+    assert scored(make(tmp_path / "x.jsonl", "test").test_dataloader()) == TEXTS
+
+
+@pytest.mark.parametrize("block", [1, 5, 2**16])
+def test_escapes_are_read_as_json_reads_them(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_PIECE_CHARS", block)
+    parts = ["\\", "\ud83d", "\ude00", "🙂", "ud83d", '"', "é"]
+    text = json.dumps([{"a": "".join(chosen)} for chosen in itertools.product(parts, repeat=3)])
+    (tmp_path / "x.json").write_text(text)
+    assert [record for _, record in readers.read_json(tmp_path / "x.json")] == json.loads(text)
 
 
 def test_record_size_limit(tmp_path, make, monkeypatch):
