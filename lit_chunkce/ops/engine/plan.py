@@ -38,6 +38,7 @@ class Plan:
     tile: int = 0  # vocabulary entries a tile
     sample_tile: int = 0  # sampled entries gathered at once; 0 where the gradients are exact
     keeps_exponentials: bool = False  # one sweep leaves exp(logits), which a factor a row makes the gradient
+    joins_tiles: bool = False  # the gradient matmuls may take several tiles at once
     defers_weight_grad: bool = False  # there is one chunk, and its dW matmul waits for backward
     second_pass: bool = False  # the half of "two_pass" that runs in backward
     scratch_bytes: int = 0  # an upper bound
@@ -140,6 +141,10 @@ def _candidates(inputs: Inputs, settings: Settings, blank: Plan) -> list[Plan]:
             widest = min(blank.device.sample_tile, round_up(settings.largest_shard, ALIGNMENT))
             plans += [replace(fused, sample_tile=tile) for tile in _tile_choices(widest)]
         online = blank.backend.online and keeps and plain_head and not trained_head and not settings.divergence
+        # A divergence still works on each tile, which is then in cache. A cast needs a buffer of the tile's size.
+        weights = [weight for weight in (inputs.weight, inputs.adapter_weight) if weight is not None]
+        casts = blank.dtype != blank.wide or any(needs_staging(weight, blank) for weight in weights)
+        fused = replace(fused, joins_tiles=keeps and not (settings.divergence or casts))
         plans.append(replace(fused, schedule="online", whole_rows=False) if online else fused)
     if linear and (settings.with_rank or settings.divergence in ("reverse_kl", "jsd")):
         plans.append(replace(blank, schedule=last, whole_rows=True))  # these sweep the logits twice

@@ -1,5 +1,7 @@
 """The chunk loops. Every loss, back end and kind of parallelism runs through these."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from lit_chunkce.ops.engine.gradients import Gradients, HeadGradients
@@ -21,11 +23,22 @@ def one_pass(grid: Grid, objective: Objective, gradients: Gradients | None) -> N
             objective.merge(sweep, rows)
         if gradients is None:
             continue
-        for columns in grid.tiles:
-            tiles = [operand.tile(rows, columns) for operand in grid.operands]
-            factor = objective.gradient(rows, columns, tiles)  # [rows]
-            gradients.add(rows, columns, tiles[0], factor)
+        parts = (
+            (columns, objective.gradient(rows, columns, [operand.tile(rows, columns) for operand in grid.operands]))
+            for columns in grid.tiles
+        )
+        for columns, factor in _joined(parts) if grid.plan.joins_tiles else parts:  # the factor is [rows]
+            gradients.add(rows, columns, grid.operands[0].tile(rows, columns), factor)
         gradients.finish_rows(rows)
+
+
+def _joined(parts: Iterable[tuple[slice, Tensor | None]]) -> list[tuple[slice, Tensor | None]]:
+    """Neighbours with one factor, as one tile. Usually that is the whole row, and one wide matmul beats several."""
+    joined: list[tuple[slice, Tensor | None]] = []
+    for columns, factor in parts:
+        start = joined.pop()[0].start if joined and joined[-1][1] is factor else columns.start
+        joined.append((slice(start, columns.stop), factor))
+    return joined
 
 
 def online(grid: Grid, objective: Objective, hard: CrossEntropy, gradients: HeadGradients) -> None:
