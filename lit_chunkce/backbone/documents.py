@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce._compat.capture import has_values
+from lit_chunkce.backbone.host_copies import on_host
 from lit_chunkce.heads.labels import document_starts
 
 _PADDING_PIECE = 128  # padding attends within pieces this long, so that its cost is linear
@@ -77,8 +78,8 @@ def find_documents(batch: Mapping[str, Any], ignore_index: int, unpacked: bool =
 
     A document starts where ``position_ids`` start again, or where an ``attention_mask`` that numbers the documents
     (1, 1, 2, 2, 0) changes. Padding is where the mask is 0. Without a mask, it is whatever follows a row's last
-    document that has a label. Reading this waits for the device once. With ``unpacked``, a batch that is
-    not packed counts too, as one document a row.
+    document that has a label. Reading this waits for the device once, unless a Trainer kept the batch's host copies.
+    With ``unpacked``, a batch that is not packed counts too, as one document a row.
     """
     names = ("input_ids", "inputs_embeds", "shift_labels", "labels")
     tokens = next((batch[name] for name in names if batch.get(name) is not None), None)
@@ -95,17 +96,18 @@ def find_documents(batch: Mapping[str, Any], ignore_index: int, unpacked: bool =
         return None
     if not all(has_values(given) for given in (positions, mask) if given is not None):
         return None if positions is None else one_a_row
+    labels = next((batch[name] for name in ("shift_labels", "labels") if batch.get(name) is not None), None)
+    positions, mask, labels = on_host(positions, mask, labels if mask is None else None)
     if positions is not None and positions.ndim > 2 and len(positions) != 4 and (positions != positions[:1]).any():
         return None  # time, height and width, which repeat inside an image; a fourth axis would count tokens
 
-    starts = torch.zeros(shape, dtype=torch.bool, device=tokens.device)
+    starts = torch.zeros(shape, dtype=torch.bool, device=(mask if positions is None else positions).device)
     if positions is not None:
         starts |= document_starts(positions, 2)
-    labels = next((batch[name] for name in ("shift_labels", "labels") if batch.get(name) is not None), None)
     counts = mask
     if counts is None:
         has_labels = isinstance(labels, Tensor) and labels.shape == shape and has_values(labels)
-        counts = labels.long() != ignore_index if has_labels else torch.ones_like(starts)  # type: ignore[union-attr]
+        counts = labels.long() != ignore_index if has_labels else torch.ones_like(starts)
     starts, counts = torch.stack([starts.long(), counts.long()]).cpu()
     if counts.min() < 0:  # a mask that is added to the scores
         return None
