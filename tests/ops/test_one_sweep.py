@@ -178,3 +178,14 @@ def test_in_bfloat16_the_kernel_reads_each_logit_once_and_writes_it_once(backend
     else:
         token_loss(hidden, weight, labels, torch.exp, **options)[0].backward()
     assert list(moved.values()) == [3 * 9024, 3 * (9024 + 1)]  # rows are padded, and the label is written again
+
+
+@pytest.mark.parametrize("kind", ["forward_kl", "cross_entropy"])
+def test_first_tiles_that_the_least_float_masks(backend, small_tiles, kind):
+    hidden, teacher, weight = torch.randn(5, 4), torch.randn(5, 4), torch.randn(4500, 4)
+    bias = torch.zeros(4500).index_fill(0, torch.arange(4300), torch.finfo().min)
+    log_p, log_q = ((side.double() @ weight[4300:].double().T).log_softmax(-1) for side in (hidden, teacher))
+    expected = (log_q.exp() * (log_q * (kind == "forward_kl") - log_p)).sum(-1).mean()
+    options = {"bias": bias, "teacher_bias": bias, "divergence": kind, "backend": backend}
+    loss = distillation_loss(hidden.requires_grad_(), weight, teacher, weight, torch.full((5,), 4400), **options)
+    assert_close(loss, expected.float())

@@ -75,12 +75,13 @@ def divergence_kernel(
             if KIND <= CROSS_ENTROPY:  # under the teacher: the terms so far move to the new maxima
                 terms, uncovered = _finite_ratio(y, z)
                 infinite |= tl.max(uncovered.to(tl.int32), 0)
+                decay = tl.exp(q_drop)  # it goes on the total first, since a masked block's drop may be -3e38
                 if KIND == FORWARD_KL:
-                    value += (q_drop - p_drop) * q_total
+                    value = value * decay + (q_drop - p_drop) * (q_total * decay)
                 else:
-                    value -= p_drop * q_total
+                    value = value * decay - p_drop * (q_total * decay)
                     terms -= tl.maximum(y, -1e4)
-                value = value * tl.exp(q_drop) + tl.sum(q * terms, 0)
+                value += tl.sum(q * terms, 0)
             p_total = p_total * tl.exp(p_drop) + tl.sum(tl.exp(z), 0)
             q_total = q_total * tl.exp(q_drop) + tl.sum(q, 0)
             p_maximum, q_maximum = p_raised, q_raised

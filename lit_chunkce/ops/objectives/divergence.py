@@ -76,7 +76,8 @@ class Distillation(Objective):
         if self.under_teacher:  # the running value's terms are relative to both maxima, and weighted by exp
             student_shift, teacher_shift = (maxima - torch.maximum(maxima, candidates)).nan_to_num_()
             shift = teacher_shift.clamp_(min=LOG_ZERO) * (self.settings.divergence == "forward_kl") - student_shift
-            self.value[rows].addcmul_(shift, self.totals[1, rows]).mul_(teacher_shift.exp())
+            decay = teacher_shift.exp()  # it goes on the total first, since a masked tile's shift may be -3e38
+            self.value[rows].mul_(decay).addcmul_(shift, self.totals[1, rows] * decay)
         raise_maximum(maxima, self.totals[:, rows], candidates)
 
     def undefined(self, rows: slice = slice(None)) -> Tensor:
