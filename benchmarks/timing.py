@@ -41,7 +41,7 @@ def interleave(
 
 
 def fastest(runs: Runs, device: str = "cpu") -> str:
-    timings = interleave(runs, 5 if device == "cuda" else 2, device, with_peak=False)
+    timings = interleave(runs, 6, device, with_peak=False)
     return min(timings, key=lambda name: sum(timings[name].seconds) or float("inf"))
 
 
