@@ -224,9 +224,10 @@ class ModelCall:
         weights = None if weights is None else alignment.to_hidden(weights.to(labels.device), 0)
         if weights is not None and holds is not None:  # not read from the device, so a misfit has to show in this way
             weights = weights.where(holds, torch.nan)
-        return Targets(
-            labels, weights, tuple(map(moved, extras.per_token)), moved(extras.indices), moved(extras.probabilities)
-        )
+        if (indices := moved(extras.indices)) is not None and indices.ndim > labels.ndim:
+            ignored = self.options.ignore_index  # as in the function, a position with no target does not count
+            labels = labels.masked_fill((indices.long() == ignored).flatten(labels.ndim).all(-1), ignored)
+        return Targets(labels, weights, tuple(map(moved, extras.per_token)), indices, moved(extras.probabilities))
 
     def _pass(self, view: View, targets: Targets, request: Request, teacher: Teacher | None = None) -> HeadRun:
         if checkpoint_in_progress() is not self._checkpoint and torch.is_grad_enabled():

@@ -4,6 +4,7 @@ Each mirrors a function on hidden states. Its results line up with the labels as
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import Any, Literal, overload
 
 import torch
@@ -155,6 +156,9 @@ def model_token_loss(
         The model's output, with ``.loss`` and ``.stats``.
     """
     chunked = require_chunked(model)
+    _refuse_loss_options("model_token_loss", kwargs)
+    if isinstance(per_token, Tensor):
+        raise TypeError("per_token must be a list of tensors, as in per_token=[advantages].")
     request = Request(
         "token_loss",
         chunked.options,
@@ -208,13 +212,20 @@ def model_soft_cross_entropy(
         args: Go to the model.
         temperature: Divides the final logits.
         banned: [V] bool. These vocabulary entries get probability 0.
-        kwargs: Go to the model. They must hold ``labels`` or ``shift_labels``, [..., T], which say which positions
-            count, and which the statistics are about.
+        kwargs: Go to the model. They must hold ``labels`` or ``shift_labels``, [..., T], which the statistics are
+            about. A position counts if it has a label and a target.
 
     Returns:
         The model's output, with ``.loss`` and ``.stats``.
     """
     chunked = require_chunked(model)
+    _refuse_loss_options("model_soft_cross_entropy", kwargs)
     request = Request("soft_cross_entropy", chunked.options, temperature=temperature, banned=banned)
     asked = ModelRequest(request, TokenData(indices=indices, probabilities=probabilities))
     return ask(model, chunked, asked, args, kwargs)  # type: ignore[no-any-return]
+
+
+def _refuse_loss_options(receiver: str, kwargs: dict[str, Any]) -> None:
+    """A model that takes any keyword would swallow them."""
+    if given := [field.name for field in fields(LossOptions) if field.name in kwargs]:
+        raise TypeError(f"{receiver} passes its keywords to the model. Give {given[0]} to chunk_head instead.")

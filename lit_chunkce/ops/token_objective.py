@@ -102,16 +102,20 @@ def _check(
         return None
 
     # Whatever a function takes from other tokens, in its value or its derivative, changes with their company.
-    with torch.inference_mode(False):
-        upstream = torch.linspace(1, 2, tokens, dtype=of_head[0].dtype, device=mask.device)
-        of_head, per_token = [t.clone() for t in of_head], [t.clone() for t in per_token]
-        together = function.derivatives(of_head, per_token, upstream)
-        apart = [torch.empty_like(result) for result in together]
-        for part in (slice(0, 1), slice(1, None, 2), slice(2, None, 2))[:tokens]:
-            results = function.derivatives([t[part] for t in of_head], [t[part] for t in per_token], upstream[part])
-            for whole, result in zip(apart, results, strict=True):
-                whole[part] = result
-    mixes = torch.stack([_differ(one, other, mask) for one, other in zip(together, apart, strict=True)]).any()
+    upstream = torch.linspace(1, 2, tokens, dtype=of_head[0].dtype, device=mask.device)
+    together, differences = function.derivatives(of_head, per_token, upstream), []
+    counted = mask.view(torch.uint8)
+    first, last = counted.argmax(0, keepdim=True), tokens - 1 - counted.flip(0).argmax(0, keepdim=True)
+    for part in (first, last, slice(1, None, 2)):
+        apart = function.derivatives([t[part] for t in of_head], [t[part] for t in per_token], upstream[part])
+        differences += [_differ(one[part], other, mask[part]) for one, other in zip(together, apart, strict=True)]
+    # Those are samples. This is the proof: the pass's gradient must be that of the loss which is returned.
+    if function.applied is not None:
+        shares, *slopes = function.applied
+        _, *wanted = function.derivatives(of_head, per_token, shares)
+        unit = shares.abs().amax().clamp(min=1e-30)
+        differences += [_differ(one / unit, other / unit, mask) for one, other in zip(wanted, slopes, strict=True)]
+    mixes = torch.stack(differences).any()
 
     code = getattr(function.objective, "__code__", None) or type(function.objective)
     if not _may_wait(mask.device, static_shapes, code):

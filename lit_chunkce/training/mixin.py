@@ -170,7 +170,7 @@ class ChunkedLMMixin(RequestPath):
         """As ``chunked_loss``, on sparse targets such as a teacher's ``top_logprobs``.
 
         Args:
-            batch: As the class describes. Its labels say which positions count, and the statistics are about them.
+            batch: As the class describes. A position counts if it has a label and a target.
             indices: [..., T, k], lined up with the labels.
             probabilities: [..., T, k]. They need not sum to 1.
             temperature: Divides the final logits.

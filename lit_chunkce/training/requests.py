@@ -25,6 +25,7 @@ from lit_chunkce.training import scoring
 from lit_chunkce.training.record import Scored, StepRecord
 
 _Base = LightningModule if TYPE_CHECKING else object
+_ONLY_WITH_LABELS = ("class_weights", "label_smoothing", "gradient_tolerance")
 
 
 class RequestPath(_Base):  # type: ignore[valid-type, misc]
@@ -68,6 +69,8 @@ class RequestPath(_Base):  # type: ignore[valid-type, misc]
     def _options(self, receiver: str, given: Mapping[str, Any]) -> LossOptions:
         """Those of ``chunk_head``, overridden by the module's and then by the call's, with what the metrics need."""
         check_option_names(receiver, given)
+        if receiver != "chunked_loss" and (unused := [name for name in _ONLY_WITH_LABELS if name in given]):
+            raise TypeError(f"{receiver} takes no {unused[0]}, which belongs to the labels' cross-entropy.")
         model = self._language_model()
         installed = None if model is None else api.find_chunked(model)
         changes = {**self._loss_options, **given}

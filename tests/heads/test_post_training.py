@@ -93,3 +93,23 @@ def test_token_loss_under_the_global_mean():
     plain = toys.train_plainly(copy.deepcopy(model), [batches])
     toys.trainer(accumulate_grad_batches=2).fit(Module(model, **toys.SGD), toys.loader(batches))
     assert_close(list(model.parameters()), list(plain.parameters()))
+
+
+def test_a_position_without_targets_does_not_count(case):
+    model, batch, logits, mask = case
+    indices, probabilities = torch.randint(toys.VOCAB, (2, 10, 3)), torch.rand(2, 10, 3)
+    indices[0] = -100
+    mask[0] = False
+    terms = probabilities[:, 1:][mask] * logits[:, :-1].log_softmax(-1)[mask].gather(-1, indices[:, 1:][mask])
+    out = lc.ChunkedLMModule(model).soft_cross_entropy(batch, indices, probabilities)
+    assert_close(gradients(model, out.loss), gradients(model, -terms.sum(-1).mean()))
+
+
+def test_options_that_would_do_nothing_are_refused():
+    model, batch = lc.chunk_head(tiny_llama()), make_batch()
+    with pytest.raises(TypeError, match="token_loss takes no label_smoothing"):
+        lc.ChunkedLMModule(model).token_loss(batch, torch.neg, label_smoothing=0.1)
+    with pytest.raises(TypeError, match="Give reduction to chunk_head"):
+        lc.model_token_loss(model, torch.neg, **batch, reduction="sum")
+    with pytest.raises(TypeError, match="must be a list of tensors"):
+        lc.model_token_loss(model, torch.mul, **batch, per_token=torch.ones(2, 10))

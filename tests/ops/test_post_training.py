@@ -45,6 +45,40 @@ def test_an_objective_that_mixes_tokens_is_refused(name, options):
         token_loss(hidden, weight, labels, MIXERS[name], torch.randn(2, 5), **options)
 
 
+@pytest.mark.parametrize(
+    "objective",
+    [
+        lambda logprobs, a: -logprobs * a / a.abs().max(),
+        lambda logprobs, a: -logprobs * (a - a.mean()) / (a.std() + 1e-6),
+        lambda logprobs, a: -logprobs * (1 + (len(a) == 20)),  # only the pass's own chunks show this one
+    ],
+)
+def test_mixing_is_found_behind_prompts_with_one_reward_a_sequence(objective):
+    hidden, weight, labels = ref.problem((4, 16), ignored=0)
+    labels[:, :4] = -100
+    rewards = torch.linspace(0.1, 2, 4)[:, None].expand(4, 16)
+    with pytest.raises(ValueError, match="mixes tokens"):
+        token_loss(hidden, weight, labels, objective, rewards, chunk_size=20)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_objective_in_half_precision_is_not_taken_for_mixing(dtype):
+    hidden, weight, labels = ref.problem((7, 301), dtype=torch.float32)
+    advantages = torch.randn(7, 301).to(dtype)
+    loss = token_loss(hidden, weight, labels, lambda p, a: (p.to(dtype) / 8).exp() * a, advantages, chunk_size=100)
+    logprobs = ref.plain_logprobs(ref.plain_logits(hidden, weight), labels)
+    assert_close(loss, ((logprobs.to(dtype) / 8).exp() * advantages)[labels >= 0].float().mean(), atol=1e-4, rtol=0)
+
+
+def test_a_constant_that_was_made_in_inference_mode():
+    hidden, weight, labels = ref.problem()
+    with torch.inference_mode():
+        beta = torch.tensor(2.0)
+        assert_close(
+            token_loss(hidden, weight, labels, lambda p: -p * beta), 2 * ref.plain_loss(hidden, weight, labels)
+        )
+
+
 def test_where_the_check_may_not_wait_mixing_gives_nan(monkeypatch):
     monkeypatch.setattr(token_objective, "_may_wait", lambda *_: False)
     hidden, weight, labels = ref.problem()

@@ -22,6 +22,8 @@ class TokenFunction:
     objective: Callable[..., Tensor]
     per_token: list[Tensor]
     z_loss: float
+    # What a pass did, chunk by chunk: each token's share of the loss, then that times each derivative. [2 or 3, tokens]
+    applied: Tensor | None = None
 
     def __call__(self, of_head: list[Tensor], per_token: list[Tensor]) -> Tensor:
         """``of_head`` holds the log-probabilities, and then the entropies if the objective takes them."""
@@ -67,6 +69,8 @@ class TokenLoss(OnCrossEntropy):
     ) -> None:
         super().__init__(hard)
         self.function, self.shares, self._set_upstream = function, shares, set_upstream
+        rows = 2 + hard.settings.differentiable_entropy
+        function.applied = self._applied = shares.new_zeros(rows, hard.grid.tokens.mask.shape[0])
 
     def merge(self, sweep: int, rows: slice) -> None:
         hard, tokens, shares = self.hard, self.hard.grid.tokens, self.shares[rows]
@@ -78,5 +82,6 @@ class TokenLoss(OnCrossEntropy):
         _, *slopes = self.function.derivatives(of_head, [tensor[place] for tensor in self.function.per_token], shares)
         if tokens.ignored is not None:
             slopes = [slope.masked_fill(tokens.ignored[rows], 0) for slope in slopes]
+        self._applied[:, place] = torch.stack([shares, *slopes])
         logsumexp = shares * (2 * self.function.z_loss) * hard.logsumexp(rows) if self.function.z_loss else None
         self._set_upstream(rows, Upstream(-slopes[0], slopes[1].contiguous() if slopes[1:] else None, logsumexp))
