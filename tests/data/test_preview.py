@@ -34,8 +34,8 @@ def run(tmp_path, monkeypatch, capsys, hf_tokenizer):
 def test_rows_are_marked_and_totals_are_right(run):
     out = run()
     assert "<|im_start|>user↵\nHi<|im_end|><|im_start|>assistant↵\n⟦Ho<|im_end|>⟧\n" in out
-    assert "== chat[en] (train) ==\n1 documents, 1 rows, 22 tokens, 3 scored (13.6%), padding 96.3%\n" in out
-    assert "== notes (train) ==\n1 documents, 2 rows, 1,001 tokens, 1,001 scored (100.0%), padding 16.6%\n" in out
+    assert "== chat[en] (train) ==\n1 document, 1 row, 22 tokens, 3 scored (13.6%), padding 96.3%\n" in out
+    assert "== notes (train) ==\n1 document, 2 rows, 1,001 tokens, 1,001 scored (100.0%), padding 16.6%\n" in out
     for part in ("! left out 1 of 2 records", "leaves out the reasoning", "longer than seq_len=600", "characters …"):
         assert out.count(part) == 1
     assert "\x1b" not in out
@@ -47,7 +47,7 @@ def test_colour_on_a_terminal_and_a_test_split(run, monkeypatch):
     out = run("--chars=0", '--data.test_sources={"notes": "notes.txt"}')
     assert "\x1b[32m⟦Ho<|im_end|>⟧\x1b[0m" in out
     assert "x" * 590 in out
-    assert "== notes (test) ==\n1 documents, 2 rows, 1,200 tokens, 1,000 scored" in out
+    assert "== notes (test) ==\n1 document, 2 rows, 1,200 tokens, 1,000 scored" in out
 
 
 def test_a_config_that_only_evaluates(run):
