@@ -75,6 +75,19 @@ def test_extreme_logits(backend, small_tiles, case, trained, stats):
 
 
 @pytest.mark.parametrize("case", CASES)
+def test_tiny_token_weights_at_extreme_logits(backend, small_tiles, case):
+    (hidden, weight, labels), scale = extreme(case, torch.float32), 2.0**-47  # under 1e-14, and exact to divide by
+    weights = torch.full(labels.shape, scale)
+    loss = linear_cross_entropy(hidden, weight, labels, token_weights=weights, reduction="sum", backend=backend)
+    found = [value / scale for value in ref.with_gradients(loss, hidden, weight)]
+    plain, exact = (
+        ref.with_gradients(ref.plain_loss(*pair, labels, reduction="sum"), *pair)
+        for pair in ((hidden, weight), ref.in_float64(hidden, weight))
+    )
+    assert_error_rule(found, plain, exact)
+
+
+@pytest.mark.parametrize("case", CASES)
 def test_the_other_objectives_at_extreme_logits(backend, small_tiles, case):
     (hidden, weight, labels), teacher = extreme(case, torch.float64), extreme(CASES[2], torch.float64)[:2]
     z = ref.plain_logits(hidden, weight)
