@@ -12,6 +12,10 @@ from enum import IntEnum
 from pathlib import Path
 
 _PIECE_CHARS = 2**16
+_ENCODING_ADVICE = (
+    'Save the file as UTF-8 text, or state its encoding, as in {"name": {"path": ..., "encoding": "cp1252"}}. '
+    'UTF-16 with no byte-order mark is "utf-16-le" or "utf-16-be".'
+)
 
 
 class Kind(IntEnum):
@@ -85,15 +89,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
             with io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek(4)[:4])) as text:
                 while piece := text.readline(_PIECE_CHARS):
                     if "\0" in piece:
-                        raise ValueError(f"{path}, line {number}: a NUL byte. Save the file as UTF-8 text.")
+                        raise ValueError(f"{path}, line {number}: a NUL byte. {_ENCODING_ADVICE}")
                     yield number, piece
                     number += piece.endswith("\n")
         except UnicodeDecodeError as error:
             number += error.object[: error.start].decode(error.encoding, "replace").count("\n")
-            raise ValueError(
-                f"{path}, line {number}: not valid {error.encoding.upper()}. Save the file as UTF-8 text, or state its "
-                'encoding, as in {"path": ..., "encoding": "cp1252"}.'
-            ) from None
+            raise ValueError(f"{path}, line {number}: not valid {error.encoding.upper()}. {_ENCODING_ADVICE}") from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}, from line {number} on: the file is damaged or cut short ({error}).") from None
 

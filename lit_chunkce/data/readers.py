@@ -164,7 +164,7 @@ def read_table(
             raise
         raise ValueError(
             f"{pieces.where()}: {error}. A cell with the delimiter, a quote or a line break goes in double quotes. "
-            'For other rules, give the source as {"path": ..., "delimiter": ";"} or {"path": ..., "quoting": false}.'
+            'For other rules, give the source as {"name": {"path": ..., "delimiter": ";"}}, or with "quoting": false.'
         ) from None
     finally:
         csv.field_size_limit(limit)

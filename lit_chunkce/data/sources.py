@@ -91,7 +91,8 @@ class Source:
             except Exception as error:  # the hub's client has many types of its own
                 raise FileNotFoundError(
                     f"{location}: no such file or folder in {Path.cwd()}, and it does not load as a data set from the "
-                    f'hub ({error}). A config or split goes in {{"path": ..., "config": ..., "split": ...}}.'
+                    f"hub ({error}). A config or split goes in "
+                    '{"name": {"path": ..., "config": ..., "split": ...}}.'
                 ) from error
         else:
             return None
@@ -102,7 +103,7 @@ class Source:
                 return found[name]
         raise ValueError(
             f"{location} has the splits {list(found)}, and no {split or _SPLIT_NAMES[self.purpose][0]!r}. "
-            'Name one, as in {"path": ..., "split": ...}.'
+            'Name one, as in {"name": {"path": ..., "split": ...}}.'
         )
 
     def _is_hub_name(self, location: str) -> bool:

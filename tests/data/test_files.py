@@ -1,6 +1,7 @@
 import gzip
 import itertools
 import json
+import re
 
 import pytest
 
@@ -181,3 +182,15 @@ def test_records_with_nothing_to_score_are_reported(make):
         make([{"text": ""}, {"text": "a"}, {"messages": [{"role": "user", "content": "a"}]}])
     with pytest.raises(ValueError, match="nothing to score"):
         make([{"prompt": "a", "completion": ""}])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, мир\n", "今天 is a day\n"])
+def test_unmarked_utf_16_beyond_latin_1_asks_for_its_encoding(text, encoding, tmp_path, make, scored):
+    path = tmp_path / "x.txt"
+    path.write_bytes(text.encode(encoding))
+    with pytest.raises(ValueError, match=r"x\.txt, line 1: .*state its encoding.*utf-16") as refusal:
+        make(path)
+    hint = re.search(r"\{.*\}", str(refusal.value))[0]
+    sources = json.loads(hint.replace("...", json.dumps(str(path))).replace("cp1252", encoding))
+    assert scored(make(sources, "test").test_dataloader()) == [text]
