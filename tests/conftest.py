@@ -71,3 +71,17 @@ def like_a_gpu(monkeypatch):
     for kind in ("cpu", "cpu_bf16"):
         monkeypatch.setitem(device.DEVICES, kind, device.DEVICES["cuda"])
     _let_the_cpu_add_into_float32(monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "cpu_bf16"])
+def cpu_kind(request, monkeypatch):
+    """The host code of a CPU without and with bfloat16 hardware, whichever this one is.
+
+    oneDNN is off: its workspace differs with the processor, and the budget leaves it out.
+    """
+    from lit_chunkce.ops.engine import device
+
+    described = device.DEVICES[request.param]
+    for kind in ("cpu", "cpu_bf16"):
+        monkeypatch.setitem(device.DEVICES, kind, described)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

@@ -26,6 +26,12 @@ def test_within_a_tenth_of_the_measured_peak(name, feature):
     assert estimated == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.parametrize("length", [256, 640])  # one chunk, and two
+def test_bfloat16_is_within_a_tenth_on_either_kind_of_cpu(length, cpu_kind):
+    estimated, measured = compare("GPT", length, precision="bf16-mixed")
+    assert estimated == pytest.approx(measured, rel=0.1)
+
+
 def on_meta(**sizes):
     with torch.device("meta"):
         return lc.GPT(**sizes)

@@ -52,15 +52,24 @@ LOSSES = {
 }
 
 
+def scratch_of(name, dtype, trained, vocab, budget):
+    hidden, weight, labels = ref.problem(400, WIDTH, vocab, dtype, ignored=0.1)
+    weight.requires_grad_(trained)
+    peak = peak_bytes(lambda: LOSSES[name](hidden, weight, labels, memory_budget=budget).backward())
+    gradients = (hidden.numel() + weight.numel() * trained) * (4 if dtype == torch.float32 else 6)
+    return peak - gradients - PER_TOKEN * 400
+
+
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("trained", [True, False])
-def test_the_budget_is_kept(name, dtype, trained):
-    hidden, weight, labels = ref.problem(400, WIDTH, VOCAB, dtype, ignored=0.1)
-    weight.requires_grad_(trained)
-    peak = peak_bytes(lambda: LOSSES[name](hidden, weight, labels, memory_budget=BUDGET).backward())
-    gradients = (hidden.numel() + weight.numel() * trained) * (4 if dtype == torch.float32 else 6)
-    assert peak - gradients - PER_TOKEN * 400 <= BUDGET
+def test_the_budget_is_kept(name, dtype, trained, cpu_kind):
+    assert scratch_of(name, dtype, trained, VOCAB, BUDGET) <= BUDGET
+
+
+@pytest.mark.parametrize("name", ["mean", "soft", "adapter", "sampled"])
+def test_the_budget_is_kept_with_this_cpus_own_bfloat16_matmuls(name):
+    assert scratch_of(name, torch.bfloat16, True, 10 * VOCAB, 10 * BUDGET) <= 10 * BUDGET
 
 
 def test_scratch_is_the_same_at_ten_times_the_tokens_even_for_a_slice():

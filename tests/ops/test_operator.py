@@ -145,7 +145,7 @@ def test_fake_tensors_need_no_gpu(name):
 
 @pytest.mark.parametrize("name", ["fused", "entropy", "distillation"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_scratch_bytes_are_close(name, dtype):
+def test_scratch_bytes_are_close(name, dtype, cpu_kind):
     with Calls() as seen:
         CALLS[name](*ref.problem(600, 32, 10_000, dtype, ignored=0)).backward()
     for func, args in seen.calls:

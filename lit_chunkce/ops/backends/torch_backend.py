@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce.ops.backends.torch_divergence import LARGEST_SUM, UNSHIFTED, DistillationTiles
-from lit_chunkce.ops.engine.operands import Grid, length
+from lit_chunkce.ops.engine.operands import Grid, length, write_entries
 from lit_chunkce.ops.engine.plan import ALIGNMENT
 from lit_chunkce.ops.objectives.base import LOG_ZERO
 from lit_chunkce.ops.objectives.cross_entropy import LEAST_FACTOR, CrossEntropy, over_factor, raise_maximum
@@ -170,7 +170,7 @@ class CrossEntropyTiles(CrossEntropy):
         kept, (inside, column) = self.grid.operands[0].tile(rows, whole), self._find_labels(rows, whole)
         label_factor = torch.stack(self._factors, 1).gather(1, column // self.grid.plan.tile)
         at_label = over_factor(self.label_gradient(rows)[:, None], label_factor).to(kept.dtype)
-        kept.scatter_(1, column, at_label.where(inside, kept.gather(1, column)))
+        write_entries(kept, column, at_label.where(inside, kept.gather(1, column)))
 
     def _find_labels(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
         """Whether each label is in the tile, and its column there (any valid one if not), [rows, 1]."""

@@ -77,6 +77,9 @@ def working_bytes(inputs: Inputs, settings: Settings, *, second_pass: bool) -> i
     total = plan.scratch_bytes * rows // plan.rows
     if plan.defers_weight_grad:  # these buffers are outputs
         total -= tokens * (round_up(settings.shard_size, ALIGNMENT) * plan.dtype.itemsize)
+    casts_products = plan.dtype != plan.wide and not plan.device.float32_out and inputs.weight is not None
+    if casts_products and (plan.gradients_in_forward or second_pass) and (chunks == 1 or not settings.needs_grad[1]):
+        total -= plan.tile * inputs.hidden.shape[-1] * plan.wide.itemsize  # no tile is cast to be added to dW
     for weight in (inputs.weight, inputs.teacher_weight):
         if weight is not None and weight.dtype != plan.dtype and not needs_staging(weight, plan):
             total += weight.numel() * plan.dtype.itemsize  # autocast's copy

@@ -23,6 +23,11 @@ def length(span: slice) -> int:
     return int(span.stop - span.start)
 
 
+def write_entries(tile: Tensor, columns: Tensor, values: Tensor) -> None:
+    """``tile.scatter_(1, columns, values)``. On the CPU that would copy all of a half-precision tile to float32."""
+    tile[torch.arange(tile.shape[0], device=tile.device)[:, None], columns] = values
+
+
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """``torch.empty``, in huge pages where Linux has them, as NumPy asks for its large arrays.
 

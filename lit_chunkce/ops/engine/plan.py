@@ -187,6 +187,9 @@ def _fit(inputs: Inputs, settings: Settings, plan: Plan, budget: int) -> Plan | 
             enough = rows >= (1 if tile == tiles[-1] else min(wanted, tile, device.max_rows))
         if enough:
             defers = _may_defer(inputs, settings, plan) and tile == row_width and bool(rows >= tokens)
+            if plan.schedule == "two_pass" and not plan.second_pass:
+                # Forward leaves room for the gradients, so that a budget too small for them is refused early.
+                cost = _cost(inputs, settings, replace(plan, schedule="evaluate"))
             return replace(plan, rows=rows, tile=tile, defers_weight_grad=defers, scratch_bytes=cost.bytes(rows, tile))
     return None
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_chunkce._compat.operators import process_group
 from lit_chunkce.ops.engine.arguments import Upstream
-from lit_chunkce.ops.engine.operands import length
+from lit_chunkce.ops.engine.operands import length, write_entries
 from lit_chunkce.ops.engine.plan import keeps_order
 from lit_chunkce.ops.objectives.base import Objective
 from lit_chunkce.ops.objectives.cross_entropy import CrossEntropy, over_factor
@@ -110,7 +110,7 @@ class SparseTargets(OnCrossEntropy):
         values = values.to(tile.dtype).where(inside, tile.gather(1, column))
         # A target in another tile repeats the write of one that is in this tile, so that no two writes disagree.
         place = torch.arange(z.shape[1], device=z.device).where(inside, inside.view(torch.uint8).argmax(1, True))
-        tile.scatter_(1, column.gather(1, place), values.gather(1, place))
+        write_entries(tile, column.gather(1, place), values.gather(1, place))
         return factor
 
     def _find(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor]:
