@@ -15,7 +15,7 @@ from lightning import Trainer
 import lit_chunkce as lc
 from benchmarks.measure import table
 from lit_chunkce.backbone.api import chunk_backbone
-from lit_chunkce.callbacks.memory.estimate import estimate_memory
+from lit_chunkce.estimate.api import estimate_memory
 
 VOCAB = 4096
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 4096}

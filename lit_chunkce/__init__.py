@@ -3,26 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lit_chunkce._stored.old_paths import register_old_paths
 from lit_chunkce.backbone.api import BackboneInfo, backbone_info, chunk_backbone, unchunk_backbone
-from lit_chunkce.backbone.packing import separate_documents
-from lit_chunkce.callbacks.memory.estimate import MemoryEstimate, estimate_memory
-from lit_chunkce.callbacks.memory.monitor import BackwardMemoryMonitor
-from lit_chunkce.callbacks.memory.plot import plot_memory
-from lit_chunkce.callbacks.metrics_logger import MetricsLogger
-from lit_chunkce.callbacks.progress_logger import ProgressLogger
-from lit_chunkce.callbacks.summary import RunSummary
-from lit_chunkce.fabric import ChunkedLMHook
-from lit_chunkce.heads.api import chunk_head, head_info, logit_chunks, unchunk_head
-from lit_chunkce.heads.errors import UnsupportedModelError
-from lit_chunkce.heads.forward import HeadInfo
-from lit_chunkce.heads.objectives import (
+from lit_chunkce.estimate.api import MemoryEstimate, estimate_memory
+from lit_chunkce.head.api import chunk_head, head_info, logit_chunks, unchunk_head
+from lit_chunkce.head.errors import UnsupportedModelError
+from lit_chunkce.head.forward import HeadInfo
+from lit_chunkce.head.objectives import (
     model_distillation,
     model_logprobs,
     model_soft_cross_entropy,
     model_token_loss,
     model_top_logprobs,
 )
-from lit_chunkce.heads.output import ChunkedLoss, ChunkedOutput, ChunkedTuple
+from lit_chunkce.head.output import ChunkedLoss, ChunkedOutput, ChunkedTuple
+from lit_chunkce.lightning.callbacks.memory_monitor import BackwardMemoryMonitor
+from lit_chunkce.lightning.callbacks.metrics_logger import MetricsLogger
+from lit_chunkce.lightning.callbacks.progress_logger import ProgressLogger
+from lit_chunkce.lightning.callbacks.summary import RunSummary
+from lit_chunkce.lightning.fabric import ChunkedLMHook
+from lit_chunkce.lightning.global_mean import global_mean_scales
+from lit_chunkce.lightning.mixin import ChunkedLMMixin
+from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.memory.plot import plot_memory
 from lit_chunkce.metrics.accuracy import SequenceAccuracy, TokenAccuracy
 from lit_chunkce.metrics.base import TokenMetric
 from lit_chunkce.metrics.by_position import ByPosition
@@ -37,18 +40,16 @@ from lit_chunkce.metrics.likelihood import (
     WordPerplexity,
 )
 from lit_chunkce.metrics.per_type import PerType, PerTypeAccuracy
-from lit_chunkce.models.gpt import GPT
-from lit_chunkce.models.parallel import ParallelGPTModule
-from lit_chunkce.models.pretrained import SavePretrained, load_pretrained
-from lit_chunkce.module import ChunkedLMModule
 from lit_chunkce.ops.functional import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
 from lit_chunkce.ops.on_policy import kl_estimate, masked_whiten
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss, top_logprobs
 from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
-from lit_chunkce.training.global_mean import global_mean_scales
-from lit_chunkce.training.mixin import ChunkedLMMixin
+from lit_chunkce.packing.api import separate_documents
+from lit_chunkce.pretrained.gpt import GPT
+from lit_chunkce.pretrained.load import SavePretrained, load_pretrained
+from lit_chunkce.pretrained.parallel import ParallelGPTModule
 
 if TYPE_CHECKING:
     from lit_chunkce.data import PythonTextDataModule, TextDataModule
@@ -119,6 +120,8 @@ __all__ = [
     "unchunk_backbone",
     "unchunk_head",
 ]  # fmt: skip
+
+register_old_paths()
 
 
 def __getattr__(name: str) -> Any:

@@ -22,8 +22,8 @@ from lightning import Callback, Trainer
 from torch.testing import assert_close
 
 from lit_chunkce import ChunkedLMModule, PythonTextDataModule, cli
-from lit_chunkce.commands.config import CommandConfig, ConfigCLI, named_configs
-from lit_chunkce.commands.errors import print_error
+from lit_chunkce.cli.config import CommandConfig, ConfigCLI, named_configs
+from lit_chunkce.cli.errors import print_error
 from tests import toys
 
 ROOT = Path(__file__).parent.parent

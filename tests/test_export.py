@@ -226,7 +226,9 @@ def test_what_cannot_be_saved_is_refused_before_training():
 
 def test_a_failed_save_leaves_the_folder_as_it_was(monkeypatch):
     before = {file.name: file.read_bytes() for file in Path("base").iterdir()}
-    monkeypatch.setattr("lit_chunkce.models.export.flush_to_disk", lambda file: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+    monkeypatch.setattr(
+        "lit_chunkce.pretrained.export.flush_to_disk", lambda file: open("/dev/full", "wb", 0).write(b"x")
+    )
     with pytest.raises(OSError, match="No space"):
         fit(load_pretrained("base"), SavePretrained("base"))
     assert {file.name: file.read_bytes() for file in Path("base").iterdir()} == before

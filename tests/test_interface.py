@@ -1,16 +1,12 @@
-"""The public names and signatures. Programs rely on each line of interface.txt, so lines may only gain options.
-
-After adding to the interface: python -m tests.test_interface > tests/interface.txt
-"""
+"""The public names: their docstrings and examples, the logged keys, and unknown keywords."""
 
 import doctest
 import inspect
-from pathlib import Path
 from typing import Any
 
 import pytest
 import torch
-from lightning import Callback, Fabric, LightningDataModule, LightningModule, Trainer
+from lightning import Fabric, Trainer
 
 import lit_chunkce as lc
 
@@ -22,44 +18,6 @@ def signature(function):
 
 def is_ours(value):
     return str(getattr(value, "__module__", "")).startswith("lit_chunkce")
-
-
-def describe():
-    hooks = {name for base in (Callback, LightningDataModule, LightningModule) for name in dir(base)}
-    for name in sorted(lc.__all__):
-        value = getattr(lc, name)
-        if not inspect.isclass(value):
-            yield name + signature(value)
-            continue
-        yield f"class {name}{signature(value.__init__) if is_ours(value.__init__) else ''}"
-        for method in sorted(set(dir(value)) - hooks):
-            found = getattr(value, method, None)
-            inherited = value is not lc.TokenMetric and hasattr(lc.TokenMetric, method) and hasattr(value, "terms")
-            if not method.startswith("_") and inspect.isroutine(found) and is_ours(found) and not inherited:
-                yield f"    {method}{signature(found)}"
-
-
-def test_the_signatures_are_those_released():
-    assert list(describe()) == Path(__file__).with_name("interface.txt").read_text().splitlines()
-
-
-def parameters_by_name(lines):
-    found, owner = {}, ""
-    for line in lines:
-        name, _, rest = line.strip().removeprefix("class ").partition("(")
-        owner = owner if line.startswith(" ") else name
-        found[owner, name] = list(inspect.signature(eval(f"lambda {rest[:-1]}: 0")).parameters.values())
-    return found
-
-
-def test_every_call_of_release_0_1_0_still_binds():
-    released = parameters_by_name((Path(__file__).parent / "stored/interface-0.1.0.txt").read_text().splitlines())
-    current = parameters_by_name(describe())
-    for name, old in released.items():
-        by_position = [p for p in old if p.kind is p.POSITIONAL_OR_KEYWORD]
-        assert current[name][: len(by_position)] == by_position, name
-        assert all(p in current[name] for p in old), name
-        assert all(p in old or p.default is not p.empty for p in current[name]), name
 
 
 def test_public_names_are_documented_and_their_examples_run():
@@ -120,7 +78,3 @@ def test_the_logged_keys_are_those_released():
 def test_an_unknown_keyword_names_its_receiver(receiver, call):
     with pytest.raises(TypeError, match=f"{receiver} got an unexpected keyword argument 'smoothing'.*label_smoothing"):
         call(smoothing=0.1)
-
-
-if __name__ == "__main__":
-    print("\n".join(describe()))

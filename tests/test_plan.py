@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import lit_chunkce as lc
-from lit_chunkce.callbacks.memory.estimate import estimate_memory
-from lit_chunkce.callbacks.memory.simulated import search
-from lit_chunkce.callbacks.memory.simulated.trace import Setup, Trace
-from lit_chunkce.commands import plan
-from lit_chunkce.commands.config import CommandConfig
+from lit_chunkce.cli import plan
+from lit_chunkce.cli.config import CommandConfig
+from lit_chunkce.estimate import search
+from lit_chunkce.estimate.api import estimate_memory
+from lit_chunkce.estimate.trace import Setup, Trace
 
 LLAMA = {
     "model_type": "llama", "vocab_size": 32000, "hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 2,

@@ -1,1 +1,1 @@
-"""The model below its head: packed rows, activation checkpointing, and feed-forward parts in chunks."""
+"""Activation checkpointing by block, and the token-wise parts of each block in chunks."""

@@ -14,9 +14,9 @@ from lit_chunkce._validation import check_integer
 from lit_chunkce.backbone.find_blocks import find_blocks, find_parts
 from lit_chunkce.backbone.methods import CheckpointedBlock, ChunkedPart, nothing_to_chunk, plain_copy, replacements
 from lit_chunkce.backbone.token_wise import Verdict
-from lit_chunkce.heads.capture.routing import without_dropout
-from lit_chunkce.heads.errors import UnsupportedModelError
-from lit_chunkce.heads.find import base_model, is_under_fsdp, unwrap
+from lit_chunkce.head.capture.routing import without_dropout
+from lit_chunkce.head.errors import UnsupportedModelError
+from lit_chunkce.head.find import base_model, is_under_fsdp, unwrap
 from lit_chunkce.ops.sharding import is_dtensor
 
 Model = TypeVar("Model", bound=nn.Module)

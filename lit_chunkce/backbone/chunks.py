@@ -20,7 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from lit_chunkce._compat.capture import has_values
-from lit_chunkce.heads.find import is_under_fsdp
+from lit_chunkce.head.find import is_under_fsdp
 
 
 @dataclass

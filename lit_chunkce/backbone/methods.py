@@ -22,8 +22,8 @@ from lit_chunkce._compat.modules import has_gradient_hooks, scratch_copy
 from lit_chunkce._untraced import untraced
 from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape, trainable_tensors
 from lit_chunkce.backbone.token_wise import Verdict, try_part
-from lit_chunkce.heads.errors import UnsupportedModelError
-from lit_chunkce.heads.find import is_fsdp_unit, is_under_fsdp
+from lit_chunkce.head.errors import UnsupportedModelError
+from lit_chunkce.head.find import is_fsdp_unit, is_under_fsdp
 from lit_chunkce.ops.sharding import is_dtensor
 
 _running = threading.local()

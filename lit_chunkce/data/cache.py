@@ -23,12 +23,12 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from lit_chunkce._stored.formats import CACHE_VERSION
 from lit_chunkce.data.encoding import UNCOUNTED, Encoder, Passage
 from lit_chunkce.data.report import Report, describe
 from lit_chunkce.data.shards import Shard
 from lit_chunkce.data.sources import Snapshot, Source
 from lit_chunkce.data.upgrade import DOCUMENT, copy_first_version
-from lit_chunkce.formats import CACHE_VERSION
 
 _ATTEMPTS = 3
 _OPEN_FILES = 96  # a memory map holds its file open, and a process may be allowed only 256

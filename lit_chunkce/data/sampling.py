@@ -17,9 +17,9 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from lit_chunkce._stored.formats import DATA_STATE_VERSION, check_version
 from lit_chunkce.data.batches import FILLER, Row, RowDataset
 from lit_chunkce.data.layout import Indices
-from lit_chunkce.formats import DATA_STATE_VERSION, check_version
 
 
 class ShardSampler(DistributedSampler[int]):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_chunkce._validation import check_integer
-from lit_chunkce.heads.labels import BATCH_ONLY
+from lit_chunkce.head.labels import BATCH_ONLY
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.stats import TokenStats

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lit_chunkce as lc
-from lit_chunkce.models.parallel import shard_gpt
+from lit_chunkce.pretrained.parallel import shard_gpt
 from tests import toys
 from tests.backbone.models import VOCAB, Block, LitGPT, documents, loss_alone, packed, tiny
 

@@ -12,8 +12,8 @@ from torch import nn
 import lit_chunkce as lc
 from benchmarks.estimates import FEATURES, MODELS, compare
 from benchmarks.measure import peak_bytes
-from lit_chunkce.callbacks.memory.estimate import estimate_memory
-from lit_chunkce.callbacks.memory.step import PARTS
+from lit_chunkce.estimate.api import estimate_memory
+from lit_chunkce.memory.step import PARTS
 from tests import toys
 
 MIB = 2**20

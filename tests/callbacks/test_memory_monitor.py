@@ -10,8 +10,8 @@ from lightning.fabric.loggers import CSVLogger
 from lightning.pytorch.profilers import PyTorchProfiler
 
 from lit_chunkce import BackwardMemoryMonitor, ChunkedLMHook
-from lit_chunkce.callbacks.memory import recorder
-from lit_chunkce.callbacks.memory.probes import AllocatorProbe
+from lit_chunkce.memory import recorder
+from lit_chunkce.memory.probes import AllocatorProbe
 from tests import toys
 from tests.toys import loader, make_batch, trainer
 

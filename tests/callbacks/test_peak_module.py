@@ -13,9 +13,9 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 from lit_chunkce import GPT, BackwardMemoryMonitor, ChunkedLMHook, ChunkedLMModule
-from lit_chunkce.callbacks.memory import out_of_memory, recorder
-from lit_chunkce.callbacks.memory.probes import ProfilerProbe
-from lit_chunkce.callbacks.memory.step import PARTS
+from lit_chunkce.memory import out_of_memory, recorder
+from lit_chunkce.memory.probes import ProfilerProbe
+from lit_chunkce.memory.step import PARTS
 from tests import toys
 from tests.toys import loader, trainer
 

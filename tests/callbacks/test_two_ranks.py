@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lit_chunkce as lc
 from lit_chunkce import ByPosition, ProgressLogger
-from lit_chunkce.callbacks.memory.estimate import estimate_memory
+from lit_chunkce.estimate.api import estimate_memory
 from tests import toys
 from tests.distributed.pool import Pool
 from tests.toys import causal_loss, loader, make_batch

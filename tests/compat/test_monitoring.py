@@ -10,7 +10,7 @@ from lit_chunkce import BackwardMemoryMonitor
 from lit_chunkce._compat.compile_events import around_each_compile, without_guarded_hooks
 from lit_chunkce._compat.fake_tensors import Fakes, base_of, writes_to_arguments
 from lit_chunkce._compat.profiler import AllocationProfiler, profiler_is_running
-from lit_chunkce.callbacks.memory.estimate import estimate_memory
+from lit_chunkce.estimate.api import estimate_memory
 from tests import toys
 
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lit_chunkce.commands import preview
+from lit_chunkce.cli import preview
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\n' + m.content }}<|im_end|>{% endfor %}"

@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lit_chunkce as lc
 from benchmarks.measure import peak_bytes
-from lit_chunkce.models.parallel import shard_gpt
+from lit_chunkce.pretrained.parallel import shard_gpt
 from tests import reference as ref
 from tests import toys
 from tests.toys import SGD, VOCAB, Plain, Subclassed, causal_loss, make_batch

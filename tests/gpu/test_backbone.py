@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from benchmarks.measure import peak_bytes
 from lit_chunkce import GPT, chunk_backbone
-from lit_chunkce.backbone.attention import attend_within_documents
+from lit_chunkce.packing.attention import attend_within_documents
 
 pytestmark = pytest.mark.gpu
 

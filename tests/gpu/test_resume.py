@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks import stop_sweep as sweep
-from lit_chunkce.commands.config import CommandConfig
+from lit_chunkce.cli.config import CommandConfig
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import pytest
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_chunkce import global_mean_scales
-from lit_chunkce.training.global_mean import GlobalMean
+from lit_chunkce.lightning.global_mean import GlobalMean
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lit_chunkce import GPT, ChunkedLMModule
-from lit_chunkce.training.clipping import gradient_norm
+from lit_chunkce.lightning.clipping import gradient_norm
 from tests.toys import Plain, loader, make_batch, trainer
 
 

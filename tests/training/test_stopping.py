@@ -20,9 +20,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks import stop_sweep as sweep
 from lit_chunkce import GPT, ChunkedLMModule, ParallelGPTModule
-from lit_chunkce.callbacks.checkpoint import RecentCheckpoint
 from lit_chunkce.data.sampling import outlive_stop_signals
-from lit_chunkce.models.export import read_checkpoint
+from lit_chunkce.lightning.resuming.stopping import RecentCheckpoint
+from lit_chunkce.pretrained.export import read_checkpoint
 from tests.toys import Plain, loader, make_batch, trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and process groups")
@@ -184,7 +184,7 @@ def test_two_ranks_under_ddp(tmp_path):
         # As on GPUs: the vote gets a group of its own, and nothing else is sent between the steps.
         with (
             mock.patch(
-                "lit_chunkce.callbacks.checkpoint.dist", wraps=dist, group=dist.group, ReduceOp=dist.ReduceOp
+                "lit_chunkce.lightning.resuming.stopping.dist", wraps=dist, group=dist.group, ReduceOp=dist.ReduceOp
             ) as ours,
             mock.patch("torch.distributed.broadcast") as broadcast,
         ):

@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 
 from lit_chunkce import GPT, ChunkedLMModule
-from lit_chunkce.training.storage import check_checkpoint
+from lit_chunkce.lightning.resuming.storage import check_checkpoint
 from tests.toys import loader, make_batch, trainer
 
 PATH = Path("saved/only.ckpt")

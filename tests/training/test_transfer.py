@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.core import hooks
 
 import lit_chunkce as lc
-from lit_chunkce.backbone.documents import find_documents
+from lit_chunkce.documents import find_documents
 from tests import toys
 
 BATCH = {

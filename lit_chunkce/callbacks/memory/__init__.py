@@ -1,1 +1,0 @@
-"""Measuring, drawing and estimating the memory of a training step."""

@@ -1,0 +1,214 @@
+"""The ``--config`` and the overrides that every subcommand shares.
+
+``ConfigCLI`` is LightningCLI with this package's defaults and its named configs. ``fit`` and its siblings run on it.
+``CommandConfig`` parses the same arguments for the other commands, and builds a part only when it is asked for.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from jsonargparse import SUPPRESS, Namespace
+from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_chunkce._stored.formats import CONFIG_VERSION, check_version
+from lit_chunkce.cli.errors import constructor_errors, parser_message
+from lit_chunkce.lightning.module import ChunkedLMModule
+
+# A run's saved config.yaml also holds the arguments of the Trainer method that it ran.
+_METHOD_ARGUMENTS = {
+    "ckpt_path": str | None, "weights_only": bool | None, "verbose": bool | None, "return_predictions": bool | None,
+}  # fmt: skip
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        # The parsers of nested classes are of this class too. Their errors are caught, and wrapped in the outer one's.
+        super().error(parser_message(message) if self.exit_on_error else message, ex)
+
+
+class ConfigCLI(LightningCLI):
+    """LightningCLI for a ``ChunkedLMModule`` and any data module. ``options`` are LightningCLI's."""
+
+    def __init__(self, arguments: list[str], **options: Any) -> None:
+        self.arguments = list(arguments)
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # so that class_path can name the user's own modules
+        super().__init__(
+            ChunkedLMModule, LightningDataModule, subclass_mode_model=True, subclass_mode_data=True,
+            seed_everything_default=0, **{"parser_class": Parser, **options},
+        )  # fmt: skip
+
+    @property
+    def settings(self) -> Namespace:
+        """What was parsed: ``settings.model``, ``settings.data``, ``settings.trainer``, and each flag by its name."""
+        subcommand = self.config.get("subcommand")
+        return self.config[subcommand] if subcommand else self.config  # type: ignore[no-any-return]
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of this config.")
+        parser.add_argument(
+            "--auto_precision", type=bool, default=False,
+            help="Unless trainer.precision is set: bf16-mixed on a GPU that has bfloat16, and float32 elsewhere.",
+        )  # fmt: skip
+
+    def precision(self) -> str:
+        """The precision that a run with these settings has on this machine."""
+        trainer = self.settings.trainer
+        if trainer.precision is not None:
+            return str(trainer.precision)
+        if not self.settings.auto_precision or "Precision" in str(trainer.plugins):  # a plugin sets it itself
+            return "32-true"
+        may_use_cuda = trainer.accelerator in ("auto", "gpu", "cuda") or "CUDAAccelerator" in str(trainer.accelerator)
+        has_bfloat16 = (
+            may_use_cuda and CUDAAccelerator.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        return "bf16-mixed" if has_bfloat16 else "32-true"
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        # DDP starts the command again from sys.argv, so that stays as it was typed.
+        try:
+            arguments = _with_checkpoint_last(_with_config_paths(self.arguments))
+        except FileNotFoundError as error:
+            parser.error(str(error))
+        self.config = parser.parse_args(arguments)
+        try:
+            check_version("config_version", self.settings.get("config_version", CONFIG_VERSION), CONFIG_VERSION)
+        except ValueError as error:
+            parser.error(str(error))
+        if self.settings.get("ckpt_path") == "last" and (newest := newest_checkpoint(self.settings.trainer)):
+            rank_zero_info(f"The last checkpoint is {newest}")
+            self.settings.ckpt_path = str(newest)
+
+    def instantiate_classes(self) -> None:
+        with constructor_errors():
+            super().instantiate_classes()
+
+
+class CommandConfig(ConfigCLI):
+    """Parses a command's arguments, and seeds the run as ``fit`` would. Nothing is built until you ask.
+
+    Args:
+        command: The subcommand's name, for the help.
+        description: What it does, for the help.
+        arguments: What was typed after the subcommand.
+        add_flags: Adds the command's own flags to the parser. They come back in ``settings``.
+    """
+
+    def __init__(
+        self,
+        command: str,
+        description: str,
+        arguments: list[str],
+        add_flags: Callable[[LightningArgumentParser], object] | None = None,
+    ) -> None:
+        self._add_flags = add_flags
+        about = {"prog": f"lightning {command}", "description": description}
+        super().__init__(arguments, run=False, parser_kwargs=about, load_from_checkpoint_support=False)
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._add_flags is not None:  # first, so that they open the help
+            self._add_flags(parser)
+        super().add_default_arguments_to_parser(parser)
+        taken = parser.get_defaults(skip_validation=True)
+        for name, kind in _METHOD_ARGUMENTS.items():
+            if name not in taken:
+                parser.add_argument(f"--{name}", type=kind, help=SUPPRESS)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(self.trainer_class, "trainer")
+        parser.add_lightning_class_args(ChunkedLMModule, "model", subclass_mode=True, required=False)
+        parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True, required=False)
+
+    def instantiate_classes(self) -> None:
+        """Left to the ``build_`` methods."""
+
+    def build_module(self) -> LightningModule:
+        """The config's module, with its model loaded."""
+        return self._build("model")  # type: ignore[no-any-return]
+
+    def build_data(self) -> LightningDataModule:
+        """The config's data module, not yet set up and with no Trainer."""
+        return self._build("data")  # type: ignore[no-any-return]
+
+    def _build(self, key: str) -> Any:
+        if self.settings.get(key) is None:
+            self.parser.error(f"This command needs `{key}`. Give it a --config that has one.")
+        with constructor_errors():
+            part = Namespace({key: self.settings[key]})  # type: ignore[no-untyped-call]
+            return self.parser.instantiate(part, instantiate_groups=False)[key]
+
+
+def named_configs() -> dict[str, Path]:
+    """The configs that ship with the package, by name."""
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def newest_checkpoint(trainer: Namespace) -> Path | None:
+    """Among the earlier runs with these Trainer settings. Lightning would look only in the new run's empty folder."""
+    savers = trainer.callbacks if isinstance(trainer.callbacks, list) else [trainer.callbacks]
+    options = [saver.get("init_args") or {} for saver in savers if isinstance(saver, Namespace)]
+    folders = [Path(given["dirpath"]).expanduser() for given in options if given.get("dirpath")]
+    if not folders:
+        logger = next(iter(trainer.logger), False) if isinstance(trainer.logger, list) else trainer.logger
+        given = (logger.get("init_args") if isinstance(logger, Namespace) else None) or {}
+        root = Path(given.get("save_dir") or trainer.default_root_dir or ".")
+        runs, version = root / (given.get("name", "lightning_logs") or ""), given.get("version")
+        if logger is False:
+            folders = [root / "checkpoints"]
+        elif version is None:
+            folders = list(runs.glob("version_*/checkpoints"))
+        else:
+            folders = [runs / (version if isinstance(version, str) else f"version_{version}") / "checkpoints"]
+    # With save_last, the other files may be the best weights alone.
+    patterns = ("last*.ckpt", "recent.ckpt") if any(given.get("save_last") for given in options) else ("[!.]*.ckpt",)
+    found = [path for folder in folders for pattern in patterns for path in folder.glob(pattern) if path.exists()]
+    return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def model_arguments(checkpoint: dict[str, Any]) -> list[str]:
+    """The arguments that make the module of a checkpoint from the command line. Others have none."""
+    saved = dict(checkpoint.get("hyper_parameters", {}))
+    saved.pop("_instantiator", None)
+    if "_class_path" not in saved:
+        return []
+    return ["--model", json.dumps({"class_path": saved.pop("_class_path"), "init_args": saved})]
+
+
+def _with_config_paths(arguments: list[str]) -> list[str]:
+    """Replace the name of a shipped config with its path, unless a file has that name."""
+    configs = named_configs()
+
+    def resolve(value: str) -> str:
+        name = value.removeprefix("configs/").removesuffix(".yaml")
+        if name in configs and not Path(value).is_file():
+            return str(configs[name])
+        if name.isidentifier() and not Path(value).exists():
+            raise FileNotFoundError(f"The config {value!r} is no file, and none of {', '.join(configs)}.")
+        return value
+
+    resolved = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("--config="):
+            resolved.append("--config=" + resolve(argument.removeprefix("--config=")))
+        else:
+            resolved.append(resolve(argument) if previous in ("-c", "--config") else argument)
+    return resolved
+
+
+def _with_checkpoint_last(arguments: list[str]) -> list[str]:
+    """A saved config has a ckpt_path too, which would otherwise replace one that was typed before it."""
+    flag, pairs = "--ckpt_path", zip(["", *arguments], arguments, strict=False)
+    typed = [
+        value.removeprefix(flag + "=") for before, value in pairs if before == flag or value.startswith(flag + "=")
+    ]
+    return [*arguments, f"{flag}={typed[-1]}"] if typed else arguments

@@ -1,0 +1,1 @@
+"""The module, the mixin, the Fabric hook, the callbacks and resuming."""

@@ -1,0 +1,135 @@
+"""What shows whether a long run is healthy: its learning rate, gradient norm, tokens and speed."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import LearningRateMonitor
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_chunkce._compat.lightning_logs import withdraw_step_keys
+from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
+from lit_chunkce.lightning.callbacks.publishing import Exchange, data_parallel_group, is_logged, log_step
+from lit_chunkce.lightning.clipping import gradient_norm
+
+
+class ProgressLogger(LearningRateMonitor):
+    """Logs ``train/grad_norm``, ``train/tokens_seen`` and ``train/tokens_per_second``, for any LightningModule.
+
+    It is also Lightning's ``LearningRateMonitor``, so the rates are logged under that callback's keys. The norm is
+    taken before clipping. Tokens are the batches' input positions on all ranks, without those that an
+    ``attention_mask`` hides; their count is saved in checkpoints. The speed leaves validation out.
+
+    Example:
+        >>> callbacks = [ProgressLogger()]  # for Trainer(callbacks=callbacks)
+    """
+
+    def __init__(self) -> None:
+        super().__init__(logging_interval="step")
+        self.tokens_seen = 0  # on all ranks, up to the last logged step
+        self._unlogged: Tensor | int = 0  # on this rank, in the steps since then
+        self._in_step: Tensor | int = 0  # kept apart, since a resumed run starts an unfinished step again
+        self._ranks = 1
+        self._norm: Tensor | None = None
+        self._first_step: int | None = None
+        self._batch_index = 0
+        self._since = self._paused_at = 0.0
+        self._keys: set[str] = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        # No collective, since a rank may be saving alone. The other ranks are taken to have seen as much as this one.
+        return {"tokens_seen": self.tokens_seen + int(self._unlogged) * self._ranks}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.tokens_seen, self._unlogged = state_dict["tokens_seen"], 0
+
+    def on_train_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if trainer.loggers:  # LearningRateMonitor refuses to run without one
+            super().on_train_start(trainer, *args, **kwargs)
+        self._ranks = dist.get_world_size(data_parallel_group(trainer)) if spans_ranks(trainer) else 1
+        self._first_step, self._since, self._in_step = None, time.perf_counter(), 0
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if trainer.loggers:
+            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        if self._first_step is None:
+            self._first_step = steps_done(trainer)
+        withdraw_step_keys(trainer, self._keys)
+        self._keys, self._norm, self._batch_index = set(), None, batch_idx
+        self._in_step = self._in_step + _count_tokens(batch)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if is_logged(trainer, self._batch_index, self._first_step):
+            self._norm = _gradient_norm(trainer, optimizer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if not ends_optimizer_step(trainer):
+            return
+        self._end_step()
+        if is_logged(trainer, batch_idx, self._first_step):
+            exchange = Exchange(trainer)
+            self.join(exchange)
+            exchange.run()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._paused_at = time.perf_counter()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._since += time.perf_counter() - self._paused_at
+
+    def join(self, exchange: Exchange) -> None:
+        """Add this step's values, unless they are logged. ``MetricsLogger`` calls this, to share its collective."""
+        if self._keys:
+            return
+        self._end_step()
+        device = exchange.trainer.strategy.root_device
+        norm = torch.zeros(1, device=device) if self._norm is None else self._norm.float().reshape(1)
+        tokens = torch.zeros(1, dtype=torch.int64, device=device) + self._unlogged
+        module = exchange.trainer.lightning_module
+        exchange.add(tokens, lambda total: self._log_tokens(module, int(total)))
+        exchange.add_floats(norm, lambda total: self._log_norm(module, float(total) / self._ranks))
+
+    def _end_step(self) -> None:
+        self._unlogged, self._in_step = self._unlogged + self._in_step, 0
+
+    def _log_tokens(self, module: LightningModule, tokens: int) -> None:
+        now = time.perf_counter()  # the exchange has waited for the device
+        self.tokens_seen += tokens
+        self._log(module, "train/tokens_seen", self.tokens_seen)
+        self._log(module, "train/tokens_per_second", tokens / (now - self._since))
+        self._unlogged, self._since = 0, now
+
+    def _log_norm(self, module: LightningModule, norm: float) -> None:
+        if self._norm is not None:
+            self._log(module, "train/grad_norm", norm)
+
+    def _log(self, module: LightningModule, key: str, value: float) -> None:
+        self._keys.add(key)
+        log_step(module, key, torch.tensor(value, dtype=torch.float64, device="cpu"))
+
+
+def _count_tokens(batch: Any) -> Tensor | int:
+    """The positions of ``input_ids``, or else of the batch's first tensor."""
+    if isinstance(batch, Tensor):
+        return batch.shape[:2].numel()
+    if isinstance(batch, Mapping) and isinstance(inputs := batch.get("input_ids"), Tensor):
+        mask = batch.get("attention_mask")
+        return mask.ne(0).sum() if isinstance(mask, Tensor) and mask.shape == inputs.shape else inputs.numel()
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, (list, tuple)) else ()
+    return next((_count_tokens(part) for part in parts if isinstance(part, (Tensor, Mapping))), 0)
+
+
+def _gradient_norm(trainer: Trainer, optimizer: Optimizer) -> Tensor | None:
+    """None where the parameters hold no gradients, as under DeepSpeed."""
+    norm, model = gradient_norm(optimizer), cast(Any, trainer.strategy.model)
+    if not isinstance(trainer.strategy, FSDPStrategy) or model.sharding_strategy.name == "NO_SHARD":
+        return norm
+    # FSDP's shards are plain tensors, and a rank may have none.
+    square = torch.zeros((), device=trainer.strategy.root_device) if norm is None else norm.float().square()
+    dist.all_reduce(square, group=model.process_group)
+    return square.sqrt()

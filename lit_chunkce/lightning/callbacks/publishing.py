@@ -1,0 +1,84 @@
+"""How values get from the ranks' devices to the loggers.
+
+All that a step logs is put into one ``Exchange`` as integers. It makes one collective and one copy to the host, and
+each value is then computed and logged there. So a logged step waits for the device once, and other steps never do.
+"""
+
+import math
+import re
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch import Tensor
+
+from lit_chunkce.lightning.callbacks.position import spans_ranks, steps_done
+from lit_chunkce.ops.sharding import is_distributed
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+Receiver = Callable[[Tensor], None]
+
+
+class Exchange:
+    """Sums over the data-parallel ranks. Every rank must add tensors of the same shapes, in the same order."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self._parts: dict[ProcessGroup | None, list[tuple[Tensor, Receiver]]] = {}
+
+    def add(self, integers: Tensor, receive: Receiver, group: "ProcessGroup | None" = None) -> None:
+        """``receive`` gets the sum, on the CPU. Another ``group`` costs another collective."""
+        self._parts.setdefault(group or data_parallel_group(self.trainer), []).append((integers, receive))
+
+    def add_floats(self, values: Tensor, receive: Receiver) -> None:
+        """Each rank puts the bits of its float32 vector in a row of its own, so the integer sum leaves them whole."""
+        rows = values.new_zeros(self.trainer.world_size, len(values), dtype=torch.int64)
+        rows[self.trainer.global_rank] = values.float().view(torch.int32)
+        self.add(rows, lambda bits: receive(bits.int().view(torch.float32).double().sum(0)))
+
+    def run(self) -> None:
+        for group, parts in self._parts.items():
+            flat = torch.cat([integers.flatten() for integers, _ in parts])
+            if spans_ranks(self.trainer):
+                dist.all_reduce(flat, group=group)
+            totals = flat.cpu().split([integers.numel() for integers, _ in parts])
+            for total, (integers, receive) in zip(totals, parts, strict=True):
+                receive(total.view(integers.shape))
+
+
+def data_parallel_group(trainer: Trainer) -> "ProcessGroup | None":
+    """None for all ranks. Tensor-parallel ranks see the same tokens, which must count once."""
+    if isinstance(trainer.strategy, ModelParallelStrategy):
+        return trainer.strategy.device_mesh["data_parallel"].get_group()
+    return None
+
+
+def is_logged(trainer: Trainer, batch_index: int, first_step: int | None) -> bool:
+    """Whether this batch is in a step that the Trainer logs, in the run's first or last, or in an epoch's last."""
+    interval: int = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    step, batches = steps_done(trainer), trainer.num_training_batches
+    window = trainer.accumulate_grad_batches
+    ends_epoch = math.isfinite(batches) and batch_index // window == (batches - 1) // window
+    on_interval = interval > 0 and (step + 1) % interval == 0
+    return on_interval or trainer.should_stop or ends_epoch or step in (first_step, trainer.max_steps - 1)
+
+
+def log_step(module: LightningModule, key: str, value: Tensor, prog_bar: bool = False) -> None:
+    """From ``on_train_batch_end``. The progress bar reads its values at once, so it should get none from a GPU."""
+    module.log(key, value, prog_bar=prog_bar, on_step=True, on_epoch=False, batch_size=1, add_dataloader_idx=False)
+
+
+def log_epoch(module: LightningModule, key: str, value: Tensor, prog_bar: bool = False) -> None:
+    """Log a value that is the same on all ranks. ``sync_dist`` would cost a barrier and a collective for each key."""
+    if is_distributed():
+        warnings.filterwarnings("ignore", re.escape(f"It is recommended to use `self.log({key!r}, ..., sync_dist"))
+    module.log(
+        key, value, prog_bar=prog_bar, on_step=False, on_epoch=True, reduce_fx="max", batch_size=1,
+        add_dataloader_idx=False,
+    )  # fmt: skip

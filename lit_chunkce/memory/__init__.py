@@ -1,0 +1,1 @@
+"""Measuring and drawing the memory of a training step."""

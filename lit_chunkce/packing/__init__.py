@@ -1,0 +1,1 @@
+"""Packed rows: each document gets the result that it would get alone."""

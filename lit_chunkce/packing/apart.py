@@ -1,0 +1,255 @@
+"""Run each document as a row of its own, for models that would mix the documents of a packed row.
+
+1. Documents of similar length form a group: a batch, padded on the right.
+2. The model's body runs once for each group.
+3. The groups' hidden states go back to their places in the packed rows, where the head and the loss find them.
+
+A transformers model is cut at its inner model, so that its router logits are put back too. Any other model is cut at
+its chunked head. Both hold for one call in one thread.
+"""
+
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lit_chunkce._compat.transformers_attention import pretrained_modules
+from lit_chunkce.documents import Documents, Span
+from lit_chunkce.head.capture.heads import replacing_head_input
+from lit_chunkce.head.capture.routing import overriding
+from lit_chunkce.head.errors import UnsupportedModelError
+from lit_chunkce.head.find import is_under_fsdp
+from lit_chunkce.ops.sharding import is_distributed
+from lit_chunkce.packing.document_mask import LENGTH_ARGUMENTS, MaskRequest
+
+Inputs = dict[str | int, Any]  # a call's arguments: by name, or by place
+LABELS = ("labels", "shift_labels", "token_weights")
+
+
+def as_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
+    return dict(itertools.chain(enumerate(args), kwargs.items()))
+
+
+def as_arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    named = {name: value for name, value in inputs.items() if isinstance(name, str)}
+    return tuple(value for name, value in inputs.items() if name not in named), named
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(type(module).forward).parameters
+
+
+def required_by(module: nn.Module) -> set[str]:
+    named = {name: p for name, p in parameters_of(module).items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    return {name for name, parameter in named.items() if parameter.default is parameter.empty}
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether every rank has to call the model equally often."""
+    return is_distributed() and (is_under_fsdp(model) or any(hasattr(p, "ds_id") for p in model.parameters()))
+
+
+def most_on_any_rank(model: nn.Module, count: int, device: torch.device) -> int:
+    if not is_sharded(model):
+        return count
+    most = torch.tensor(count, device=device)
+    dist.all_reduce(most, dist.ReduceOp.MAX)
+    return int(most)
+
+
+def per_token(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
+    """A head's input as [batch, sequence, ...], whether it was flattened or lacks the last position."""
+    if hidden.ndim == 2 and len(hidden) == shape[0] * shape[1]:
+        return hidden.reshape(*shape, -1)
+    if hidden.ndim > 2 and hidden.shape[:2] == (shape[0], shape[1] - 1):
+        return torch.cat([hidden, hidden.new_zeros((shape[0], 1, *hidden.shape[2:]))], 1)
+    if hidden.ndim > 2 and hidden.shape[:2] == shape:
+        return hidden
+    raise ValueError(f"Hidden states of shape {tuple(hidden.shape)} do not line up with tokens of shape {shape}.")
+
+
+def is_per_row(value: Tensor, rows: int, is_pretrained: bool) -> bool:
+    """transformers lists all the images of a batch in one tensor, whichever rows they are in."""
+    return len(value) == rows and (value.ndim <= 2 or not is_pretrained)
+
+
+class Groups:
+    """The documents of a batch, regrouped. ``pad`` lets documents of different lengths share a group."""
+
+    def __init__(self, model: nn.Module, documents: Documents, pad: bool, masks: MaskRequest | None) -> None:
+        self.documents, self.masks, self.is_pretrained = documents, masks, bool(pretrained_modules(model))
+        self.groups: list[list[Span]] = []
+        wasted = 0
+        for span in sorted(documents.real, key=lambda span: -span.length):
+            group = self.groups[-1] if self.groups else []
+            wasted += group[0].length - span.length if group else 0
+            if not group or wasted > (64 + len(group) * group[0].length // 8 if pad else 0):
+                self.groups.append(group := [])
+                wasted = 0
+            group.append(span)
+        self.real_groups = len(self.groups)
+        # A sharded model communicates in each call. A rank with fewer groups repeats a document, and drops the result.
+        spare = most_on_any_rank(model, len(self.groups), documents.device) - len(self.groups)
+        self.groups += [self.groups[-1][-1:]] * spare
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def shape(self, index: int) -> tuple[int, int]:
+        return len(self.groups[index]), self.groups[index][0].length
+
+    def start(self, index: int, inputs: Inputs, required: Collection[str], takes_mask: bool) -> Inputs:
+        """The arguments for one group, which is to be run next."""
+        group, (rows, width), device = self.groups[index], self.documents.shape, self.documents.device
+        layout = Documents.of_lengths([[span.length] for span in group], group[0].length, device)
+        if self.masks is not None:
+            self.masks.documents = layout
+        steps = torch.arange(group[0].length, device=device)
+        spans = torch.tensor([span[:3] for span in group], device="cpu").to(device, non_blocking=True)
+        row, start, length = spans.T[:, :, None]
+        inside = steps.minimum(length - 1)  # the padding repeats the last token
+        regrouped: Inputs = {}
+        for name, value in inputs.items():
+            if name in (*LENGTH_ARGUMENTS, "seq_idx", "attention_mask"):
+                continue
+            if name == "position_ids" and value is not None:
+                positions = value.expand(*value.shape[:-2], rows, width)[..., row, start + inside] + steps - inside
+                if name in required or (positions != steps).any():  # some models count from another number than 0
+                    regrouped[name] = positions
+            elif not isinstance(value, Tensor) or value.ndim == 0:
+                regrouped[name] = value
+            elif value.shape[:2] in ((rows, width), (1, width)):
+                regrouped[name] = value.expand(rows, *value.shape[1:])[row, start + inside]
+            elif is_per_row(value, rows, self.is_pretrained):
+                regrouped[name] = value[row[:, 0]]
+            else:
+                raise UnsupportedModelError(
+                    f"This model's packed documents have to run apart, but {name!r} of shape {tuple(value.shape)} "
+                    "cannot be split among them. Give it one document a row (packing=False)."
+                )
+        if "attention_mask" in required or (takes_mask and layout.has_padding):
+            regrouped["attention_mask"] = layout.attention_mask()
+        return regrouped
+
+    def merge(self, outputs: list[Any]) -> Any:
+        """One output for the packed rows, from one for each group."""
+        last = outputs[-1]
+        if isinstance(last, Mapping):
+            merged: Any = copy.copy(last)
+            for name in last:
+                merged[name] = self.merge([output[name] for output in outputs])
+            return merged
+        if isinstance(last, (tuple, list)):
+            return tuple(self.merge(list(items)) for items in zip(*outputs, strict=True))
+        if not isinstance(last, Tensor):
+            return last
+        shapes = list(enumerate(map(self.shape, range(len(self)))))
+        if last.ndim == 0:  # a mean over tokens
+            counts = [sum(s.length for s in group) * (i < self.real_groups) for i, group in enumerate(self.groups)]
+            return sum(output * (count / sum(counts)) for output, count in zip(outputs, counts, strict=True))
+        if all(outputs[index].shape[:2] == shape and last.ndim > 2 for index, shape in shapes):
+            return self._put_back([output.flatten(0, 1) for output in outputs]).unflatten(0, self.documents.shape)
+        if all(len(outputs[index]) == shape[0] * shape[1] for index, shape in shapes):
+            return self._put_back(outputs)
+        return None  # such as attention weights, which have no place in a packed row
+
+    def _put_back(self, outputs: list[Tensor]) -> Tensor:
+        sources: dict[Span, int] = {}
+        offset = 0
+        for group in self.groups[: self.real_groups]:
+            sources |= {span: offset + place * group[0].length for place, span in enumerate(group)}
+            offset += len(group) * group[0].length
+        documents = self.documents
+        # The padding gets the first token's values: they are finite, and no loss reads them.
+        index = documents.per_token([sources.get(span, 0) for span in documents.spans])
+        index = (index + documents.position_ids() * documents.attention_mask()).flatten()
+        return torch.cat(outputs).index_select(0, index.to(outputs[0].device))
+
+
+@contextlib.contextmanager
+def apart_in_body(bodies: list[nn.Module], groups: Groups) -> Iterator[None]:
+    """The outermost of ``bodies`` that is called runs once for each group."""
+    merges, is_running = 0, False
+
+    def run(body: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        nonlocal merges, is_running
+        if is_running:
+            return forward(*args, **kwargs)
+        is_running = True
+        try:
+            calls = _calls(body, groups, args, kwargs, whole=())
+            merged = groups.merge([forward(*args, **kwargs) for args, kwargs in calls])
+        finally:
+            is_running = False
+        merges += 1
+        return merged
+
+    with contextlib.ExitStack() as stack:
+        for body in bodies:
+            stack.enter_context(
+                overriding(body, forward=functools.wraps(body.forward)(functools.partial(run, body, body.forward)))
+            )
+        yield
+    if not merges:
+        raise RuntimeError("The packed documents were to run apart, but the model did not call its inner model.")
+
+
+class _ReachedHead(BaseException):
+    """Ends a group's forward. No ``except Exception`` in the model catches it."""
+
+
+@contextlib.contextmanager
+def apart_until_head(
+    model: nn.Module, groups: Groups, label_argument: str | None, at_head: Callable[[Tensor], Tensor]
+) -> Iterator[None]:
+    """All groups but the last stop at the head. In the last one's call, the head gets the hidden states of all."""
+    forward, reached = model.forward, False
+    earlier: list[Tensor] = []
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        earlier.clear()
+        for given, named in _calls(model, groups, args, kwargs, whole=(*LABELS, label_argument)):
+            with contextlib.suppress(_ReachedHead):
+                return forward(*given, **named)
+
+    def change(hidden: Tensor) -> Tensor:
+        nonlocal reached
+        lined_up = per_token(hidden, groups.shape(len(earlier)))
+        if len(earlier) < len(groups) - 1:
+            earlier.append(lined_up)
+            raise _ReachedHead
+        merged, reached = groups.merge([*earlier, lined_up]), True
+        if hidden.ndim == 2:
+            return at_head(merged.flatten(0, 1))
+        return at_head(merged[:, :-1] if hidden.shape[1] < lined_up.shape[1] else merged)
+
+    with overriding(model, forward=run), replacing_head_input(change):
+        yield
+    if not reached:
+        raise UnsupportedModelError(
+            f"The packed documents of {type(model).__name__} have to run apart, and only a chunked head puts them "
+            "back together. Call the model with its labels."
+        )
+
+
+def _calls(
+    module: nn.Module, groups: Groups, args: tuple[Any, ...], kwargs: dict[str, Any], whole: Collection[str | None]
+) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments of ``module`` for each group in turn. Those named in ``whole`` stay as they are."""
+    parameters = parameters_of(module)
+    names = [name for name, parameter in parameters.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD][1:]
+    inputs = as_inputs(args, kwargs)
+    if 1 < len(args) <= len(names):  # the mask and the positions are known by their names
+        inputs = as_inputs(args[:1], dict(zip(names[1:], args[1:], strict=False)) | kwargs)
+    kept = {name: inputs.pop(name) for name in whole if name is not None and name in inputs}
+    for index in range(len(groups)):
+        given, named = as_arguments(groups.start(index, inputs, required_by(module), "attention_mask" in parameters))
+        yield given, named | kept

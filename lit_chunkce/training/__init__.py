@@ -1,1 +1,0 @@
-"""What the module and the mixin do around a training step."""
