@@ -31,6 +31,11 @@ def fit(model, *callbacks, checkpoint=None, module=ChunkedLMModule, **options):
     return made
 
 
+def edit_config(folder, **changes):
+    file = Path(folder, "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
 def logits(model):
     model = transformers.AutoModelForCausalLM.from_pretrained(model) if isinstance(model, str) else model
     with torch.no_grad():
@@ -127,6 +132,22 @@ def test_options_reach_transformers_and_peft(monkeypatch):
         load_pretrained("./no/such/folder")
     with pytest.raises(ValueError, match="Give lora_rank too"):
         load_pretrained("base", modules_to_save=["lm_head"])
+
+
+def test_no_kernel_comes_from_the_hub_unless_asked():
+    edit_config("base", attn_implementation="kernels-community/flash-attn2")
+    model = load_pretrained("base")
+    assert (model.use_kernels, model.config._attn_implementation) == (False, "sdpa")
+    assert not any("forward" in vars(layer) for layer in model.eval().train().modules())
+
+
+def test_a_4_bit_layer_computes_in_the_precision_of_the_run():
+    pytest.importorskip("bitsandbytes")
+    tiny_llama(hidden_size=64, intermediate_size=64).save_pretrained("wide")
+    model = load_pretrained("wide", lora_rank=2, load_in_4bit=True)
+    for precision, dtype in {"bf16-mixed": torch.bfloat16, "32-true": torch.float32}.items():
+        fit(model, precision=precision, limit_val_batches=0)
+        assert {layer.compute_dtype for layer in model.modules() if hasattr(layer, "quant_state")} == {dtype}
 
 
 def test_on_the_meta_device_the_config_is_enough():
@@ -226,9 +247,7 @@ def test_what_cannot_be_saved_is_refused_before_training():
 
 def test_a_failed_save_leaves_the_folder_as_it_was(monkeypatch):
     before = {file.name: file.read_bytes() for file in Path("base").iterdir()}
-    monkeypatch.setattr(
-        "lit_chunkce.pretrained.export.flush_to_disk", lambda file: open("/dev/full", "wb", 0).write(b"x")
-    )
+    monkeypatch.setattr("lit_chunkce.pretrained.export.flush_to_disk", lambda file: Path("/dev/full").write_bytes(b"x"))
     with pytest.raises(OSError, match="No space"):
         fit(load_pretrained("base"), SavePretrained("base"))
     assert {file.name: file.read_bytes() for file in Path("base").iterdir()} == before

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -66,10 +67,7 @@ class ConfigCLI(LightningCLI):
             return str(trainer.precision)
         if not self.settings.auto_precision or "Precision" in str(trainer.plugins):  # a plugin sets it itself
             return "32-true"
-        may_use_cuda = trainer.accelerator in ("auto", "gpu", "cuda") or "CUDAAccelerator" in str(trainer.accelerator)
-        has_bfloat16 = (
-            may_use_cuda and CUDAAccelerator.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
+        has_bfloat16 = self._uses_cuda() and torch.cuda.is_bf16_supported(including_emulation=False)
         return "bf16-mixed" if has_bfloat16 else "32-true"
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -87,8 +85,22 @@ class ConfigCLI(LightningCLI):
             rank_zero_info(f"The last checkpoint is {newest}")
             self.settings.ckpt_path = str(newest)
 
+    def loading_device(self) -> AbstractContextManager[object]:
+        """A context in which a 4-bit model is quantized on this process's card."""
+        trainer, is_4bit = self.settings.trainer, self.settings.get("model.init_args.model.init_args.load_in_4bit")
+        if not (is_4bit and self._uses_cuda()):
+            return nullcontext()
+        cards = CUDAAccelerator.parse_devices(-1 if trainer.devices == "auto" else trainer.devices) or [0]
+        rank = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
+        return torch.device("cuda", cards[rank % len(cards)])
+
+    def _uses_cuda(self) -> bool:
+        accelerator = self.settings.trainer.accelerator
+        may_use_cuda = accelerator in ("auto", "gpu", "cuda") or "CUDAAccelerator" in str(accelerator)
+        return may_use_cuda and CUDAAccelerator.is_available()
+
     def instantiate_classes(self) -> None:
-        with constructor_errors():
+        with constructor_errors(), self.loading_device():
             super().instantiate_classes()
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 
 from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.head.find import is_under_fsdp, unwrap
@@ -51,9 +51,10 @@ def load_pretrained(
         trust_remote_code: Run code that comes with the model.
         revision: A branch, tag or commit on the hub.
         attn_implementation: Such as "sdpa", "eager" or "flash_attention_2".
-        load_in_4bit: Quantize the base to NF4, for QLoRA. It needs bitsandbytes.
+        load_in_4bit: Quantize the base to NF4, for QLoRA. It needs bitsandbytes, and computes in the run's precision.
         modules_to_save: Layers to train in full beside the adapters, such as lm_head.
-        model_options: More keywords for transformers' from_pretrained.
+        model_options: More keywords for transformers' from_pretrained. Kernels come from the hub only with
+            use_kernels=True, or an attn_implementation that is not installed.
         lora_options: More keywords for PEFT's LoraConfig.
 
     Returns:
@@ -78,6 +79,10 @@ def load_pretrained(
     if adapter is not None:  # those two say where the adapter is, not its base
         options = {key: value for key, value in options.items() if key != "subfolder"} | {"revision": adapter.revision}
     model, not_read = _load_base(base_name, options)
+    if load_in_4bit and "quantization_config" not in (model_options or {}):
+        for layer in model.modules():
+            if hasattr(layer, "compute_dtype"):
+                layer.register_forward_pre_hook(compute_in_autocast_dtype)
     if gradient_checkpointing:
         model.activation_checkpointing_enable()
     if peft is not None:
@@ -119,17 +124,37 @@ def _four_bit_options(dtype: Any) -> dict[str, Any]:
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16 if dtype == "auto" else dtype,
     )  # fmt: skip
-    # Weights are quantized as they reach a device, so each rank loads straight to its own.
-    gpus = torch.cuda.device_count()
-    device = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))) % gpus if gpus else "cpu"
-    return {"quantization_config": config, "device_map": {"": device}}
+    # Weights are quantized as they reach a device. Among several cards we cannot know the run's, so unless the caller
+    # has made it the default device, they are quantized on the CPU and the Trainer moves them.
+    device = torch.get_default_device()
+    if device.type == "cpu" and torch.cuda.device_count() == 1:
+        device = torch.device("cuda", 0)
+    return {"quantization_config": config, "device_map": {"": device.index if device.type == "cuda" else device.type}}
+
+
+def compute_in_autocast_dtype(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+    """A forward pre-hook for a 4-bit layer, whose own dtype was fixed before the run's precision was known."""
+    device = inputs[0].device.type
+    layer.compute_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs[0].dtype
+
+
+def _without_hub_kernels(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """``options``, so that transformers fetches no kernel that they do not ask for."""
+    where = {key: options[key] for key in _WHERE_FILES_ARE if key in options}
+    stored, _ = require("transformers").PreTrainedConfig.get_config_dict(name, **where)
+    defaults: dict[str, Any] = {"use_kernels": "kernel_config" in options}
+    for key in ("attn_implementation", "experts_implementation"):  # a model's config may name a hub repository here
+        if stored.get(key) not in (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm"):
+            defaults[key] = None
+    return defaults | options
 
 
 def _load_base(name: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The model, and the names of the weights that its files did not give."""
-    transformers = require("transformers")
+    transformers, options = require("transformers"), _without_hub_kernels(name, options)
     if torch.get_default_device().type == "meta":
-        options = {key: value for key, value in options.items() if key not in ("quantization_config", "device_map")}
+        for key in ("quantization_config", "device_map", "use_kernels"):
+            options.pop(key, None)
         dtype, remote = options.pop("dtype"), options["trust_remote_code"]
         config = transformers.AutoConfig.from_pretrained(name, **options)
         dtype = config.dtype if dtype == "auto" else dtype
