@@ -15,9 +15,10 @@ from lit_chunkce._untraced import untraced, untraced_context
 from lit_chunkce.head.capture.expression import HeadCall, Source, autocast_dtype
 from lit_chunkce.head.capture.logits import LazyLogits, Reader
 from lit_chunkce.head.capture.products import HeadWeight, lazy
-from lit_chunkce.head.capture.routing import OnRead, is_call_overridden, overriding, plain_type
 from lit_chunkce.head.errors import HeadNotUsed, unsupported
-from lit_chunkce.head.find import head_at, output_width, part_at, unwrap
+from lit_chunkce.head.find import head_at, output_width, part_at
+from lit_chunkce.model.override import OnRead, is_call_overridden, overriding, plain_type
+from lit_chunkce.model.wrappers import unwrap
 
 _HEAD_INPUT: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("head_input", default=None)
 

@@ -1,0 +1,130 @@
+"""Note what a forward may change in a model, and put it back. Trials and replays are both built on this."""
+
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lit_chunkce._compat.capture import has_values, version_of
+from lit_chunkce._compat.modules import PARAMETERS, bookkeeping_names, manages_itself
+from lit_chunkce._untraced import untraced
+from lit_chunkce.model.random_state import capture_random_state, drawing_device, restore_random_state
+
+SMALL = 2**20  # elements. Running statistics have fewer; masks, tables and quantised weights may have more.
+_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
+# How to read and to set the state of a generator that a module keeps for itself.
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (lambda own: own.bit_generator.state, lambda own, to: setattr(own.bit_generator, "state", to)),
+}
+_NOTED = frozenset({*_CONTAINERS, *_GENERATORS, Tensor})
+
+
+class Attributes:
+    """What the modules hold: modes, settings, submodules, hooks, generators, and which tensors, but not their values.
+
+    Which tensor stands for a parameter is left out, since sharding and offloading swap those as they go.
+    """
+
+    def __init__(self, parts: Collection[nn.Module]) -> None:
+        self.parts = [(part, vars(part).copy()) for part in parts if not manages_itself(part)]
+        self.containers: dict[int, tuple[Any, Any]] = {}
+        self.generators: list[tuple[Any, Any]] = []
+        self.tensors: dict[int, Tensor] = {}  # buffers and plain attributes
+        self.trainable: list[tuple[nn.Parameter, bool]] = []  # PEFT freezes the adapters that it switches off
+        for part, state in self.parts:
+            self.trainable += [(p, p.requires_grad) for p in state[PARAMETERS].values() if isinstance(p, nn.Parameter)]
+            skipped = bookkeeping_names(part)
+            self._note([value for name, value in state.items() if type(value) in _NOTED and name not in skipped])
+
+    def _note(self, values: list[Any]) -> None:
+        for value in values:
+            if (kind := type(value)) is Tensor:
+                self.tensors[id(value)] = value
+            elif kind in _GENERATORS:
+                self.generators.append((value, _GENERATORS[kind][0](value)))
+            elif not value:
+                self.containers[id(value)] = value, ()
+            elif id(value) not in self.containers:
+                self.containers[id(value)] = value, dict(value) if isinstance(value, dict) else list(value)
+                self._note([item for item in _items(value) if type(item) in _NOTED])
+
+    def swap_tensors(self, swaps: dict[int, Tensor]) -> None:
+        """From now on, note these tensors in place of those with the keys' ids."""
+        for _, contents in (*self.parts, *self.containers.values()) if swaps else ():
+            for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
+                if id(value) in swaps:
+                    contents[key] = swaps[id(value)]
+        self.tensors = {id(new): new for key, old in self.tensors.items() for new in [swaps.get(key, old)]}
+
+    def restore(self) -> None:
+        """It writes only what has changed, so other threads see the rest of the model whole."""
+        for part, saved in self.parts:
+            if not _is_same(state := vars(part), saved):
+                skipped = bookkeeping_names(part)
+                for name in state.keys() - saved.keys() - skipped:
+                    del state[name]
+                state.update({name: value for name, value in saved.items() if name not in skipped})
+        for container, saved in self.containers.values():
+            if (container or saved) and not _is_same(container, saved):
+                container.clear()
+                (container.update if isinstance(container, (dict, set)) else container.extend)(saved)
+        for generator, position in self.generators:
+            _GENERATORS[type(generator)][1](generator, position)
+        for parameter, is_trainable in self.trainable:
+            if parameter.requires_grad != is_trainable:
+                parameter.requires_grad_(is_trainable)
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+def _is_same(container: Any, saved: Any) -> bool:
+    """By identity, since comparing tensors would wait for the device."""
+    if len(container) != len(saved) or not all(map(is_, container, saved)):
+        return False
+    return not isinstance(saved, dict) or all(map(is_, container.values(), saved.values()))
+
+
+class Snapshot:
+    """A model's attributes, the values of its small buffers, and the random streams."""
+
+    @untraced
+    def __init__(self, model: nn.Module) -> None:
+        self.attributes = Attributes(list(model.modules()))
+        devices = {torch.device("cpu"), *(drawing_device(parameter) for parameter, _ in self.attributes.trainable)}
+        self.random_states = {device: capture_random_state(device) for device in devices}
+        self.values: dict[int, tuple[Tensor, Tensor]] = {}
+        self.versions = [(parameter, version_of(parameter)) for parameter, _ in self.attributes.trainable]
+        for tensor in self.attributes.tensors.values():
+            if has_values(tensor) and tensor.numel() < SMALL and tensor.layout is torch.strided:
+                self.keep_value(tensor)
+
+    def keep_value(self, tensor: Tensor) -> None:
+        """Put back this tensor's values too."""
+        if id(tensor) not in self.values:
+            self.values[id(tensor)] = tensor, tensor.detach().clone()
+
+    @untraced
+    def restore(self) -> None:
+        for device, state in self.random_states.items():
+            restore_random_state(state, device)
+        if any(version_of(weight) != version and id(weight) not in self.values for weight, version in self.versions):
+            return  # an attribute may say that the weights were changed, as RWKV's does when it rescales them
+        self.attributes.restore()
+        for tensor, saved in self.values.values():
+            if (tensor.dtype, tensor.device) != (saved.dtype, saved.device):  # a strategy has cast or moved it
+                continue
+            with torch.inference_mode(tensor.is_inference()):
+                if tensor.shape != saved.shape:
+                    tensor.data = saved.clone()
+                elif not torch.equal(tensor, saved):
+                    tensor.data.copy_(saved)
