@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 
 from lit_chunkce.data.records import FIELD_NAMES
@@ -97,22 +96,3 @@ def _token_embedding(model: Any) -> nn.Embedding | None:
     with suppress(AttributeError, NotImplementedError):
         tokens = model.get_input_embeddings()
     return tokens if isinstance(tokens, nn.Embedding) else None
-
-
-def check_stops_can_train(model: Any, stops: Mapping[int, str | None]) -> None:
-    """Warn if the data stops at tokens that are new to the model as stops, and its head cannot learn them."""
-    head = None
-    with suppress(AttributeError, NotImplementedError):
-        head = model.get_output_embeddings()
-    if head is None or any(parameter.requires_grad for parameter in head.parameters()):
-        return
-    known: list[int | None] = []
-    for config in ("generation_config", "config"):
-        ids = getattr(getattr(model, config, None), "eos_token_id", None)
-        known += ids if isinstance(ids, list) else [ids]
-    if new := [str(token) for token_id, token in stops.items() if token_id not in known]:
-        rank_zero_warn(
-            f"The data stops at {', '.join(new)}, and the model does not yet. Its head is frozen, so that token's rows "
-            "cannot train and it may never learn to stop. Train the head too (add it to the LoRA targets), or use a "
-            "template that ends a turn with the model's own end token."
-        )

@@ -1,5 +1,6 @@
 """The data module for a user's own text."""
 
+import json
 import math
 import warnings
 from collections import Counter
@@ -222,6 +223,27 @@ class TextDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._progress.load_state_dict(state_dict)
 
+    def identity(self) -> dict[str, Any]:
+        """What the batches are made of, as plain data for a checkpoint. Call it after ``setup()``.
+
+        Returns:
+            "data": for each training source, a hash of its tokens and of which are scored. Paths, ``seq_len``, the
+            batch size and the split take no part. It is None until training or validation is set up.
+            "vocabulary": a hash of each token's id. "start_ids": the tokens before each text. "end_token",
+            "chat_template", "chat_template_kwargs" and "stop_token_ids": as they were used.
+        """
+        encoder, rows = self._load_encoder(), self._rows.get("train")
+        layouts = None if rows is None else rows.layouts
+        return {
+            "data": layouts and {self.types[layout.type_id]: layout.cache.fingerprint for layout in layouts},
+            "vocabulary": encoder.tokenizer.vocabulary_hash,
+            "start_ids": [] if encoder.start_id is None else [encoder.start_id],
+            "end_token": encoder.tokenizer.eos_token,
+            "chat_template": getattr(self.tokenizer, "chat_template", None),
+            "chat_template_kwargs": json.loads(json.dumps(dict(self.chat_template_kwargs or {}), default=str)),
+            "stop_token_ids": list(self.stop_token_ids),
+        }
+
     @property
     def has_test_sources(self) -> bool:
         """Whether the test stage has sources of its own."""
@@ -236,10 +258,6 @@ class TextDataModule(LightningDataModule):
         if isinstance(model := self._model(), torch.nn.Module):  # not in setup(): the module's may resize the model
             largest = max((layout.cache.summary["largest_id"] for layout in rows.layouts if len(layout)), default=0)
             checks.check_fits(model, self.vocab_size, largest, self.seq_len, rows.positions_used())
-            if split == "train":
-                checks.check_stops_can_train(
-                    model, {at: self._view().backend.id_to_token(at) for at in self.stop_token_ids}
-                )
         return rows
 
     def _model(self) -> Any:

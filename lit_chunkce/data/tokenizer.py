@@ -68,7 +68,9 @@ class TokenizerView:
         self.end_id = self._id(self.eos_token)
         self.start_id = self._id(self.bos_token or self.eos_token)
         self.unknown_id: int | None = spec["model"].get("unk_id", self._id(spec["model"].get("unk_token")))
-        self.vocab_size: int = max(self.backend.get_vocab().values()) + 1
+        vocabulary = sorted(self.backend.get_vocab().items())
+        self.vocab_size: int = max(token_id for _, token_id in vocabulary) + 1
+        self.vocabulary_hash = hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()
         # The tokens that a template may end a turn with. Some tokenizers do not mark those as special.
         self.control_tokens: dict[str, int] = {
             added["content"]: added["id"] for added in spec["added_tokens"] if added["content"].strip()

@@ -421,28 +421,15 @@ def test_a_conversation_is_not_split_between_training_and_validation(make, score
     assert data.rows("train").rescored_chats
 
 
-def test_stop_tokens_and_a_head_that_cannot_learn_them(make, hf_tokenizer):
-    from types import SimpleNamespace
-
-    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+def test_the_identity_is_what_was_trained(make, hf_tokenizer):
     sources = {"chat": [{"messages": CHAT}], "text": [{"text": "a"}]}
-    data = make(sources, tokenizer=hf_tokenizer, chat_template=CHATML)
-    assert hf_tokenizer.convert_ids_to_tokens(data.stop_token_ids) == [EOT, END]
-    assert data.state_dict()["stop_token_ids"] == data.stop_token_ids
-
-    def attach(targets, stops):
-        size = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=259, eos_token_id=stops, **size))
-        model = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules=targets))
-        data.trainer = SimpleNamespace(lightning_module=SimpleNamespace(model=model))
-
-    attach(["q_proj"], hf_tokenizer.eos_token_id)
-    with pytest.warns(UserWarning, match=r"stops at <\|im_end\|>, .*cannot train"):
-        data.rows("train")
-    for targets, stops in ((["lm_head"], hf_tokenizer.eos_token_id), (["q_proj"], data.stop_token_ids)):
-        attach(targets, stops)
-        with warnings.catch_warnings(action="error"):
-            data.rows("train")
+    options = {"tokenizer": hf_tokenizer, "chat_template": "{{ mood }}" + CHATML, "chat_template_kwargs": {"mood": "a"}}
+    identity = make(sources, **options).identity()
+    assert identity == json.loads(json.dumps(identity)) == make(sources, **options, seq_len=9, batch_size=2).identity()
+    assert hf_tokenizer.convert_ids_to_tokens(identity["stop_token_ids"] + identity["start_ids"]) == [EOT, END, END]
+    assert all(identity[key] == options[key] for key in ("chat_template", "chat_template_kwargs"))
+    other = make(sources | {"text": [{"text": "b"}]}, **options).identity()["data"]
+    assert [other[name] == identity["data"][name] for name in sources] == [True, False]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss", "gemma4", "llama3_1", "deepseekv3"])
