@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from tests.standin_cuda import machine
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
@@ -34,9 +36,19 @@ def backend(request):
     return request.param
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real_gpu: too large for the stand-in CUDA device, or needs what it lacks")
+    config.addinivalue_line("markers", "standin: looks inside the stand-in CUDA device, or changes it")
+    config.addinivalue_line("markers", "triton: backend='auto' takes the Triton kernels on the stand-in too")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU; tests/test_standin.py runs it on the stand-in")
+    if item.get_closest_marker("real_gpu") and machine.installed:
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("standin") and not machine.installed:
+        pytest.skip("needs the stand-in CUDA device")
 
 
 @pytest.fixture(params=["upcast", "native"])

@@ -29,6 +29,7 @@ def test_attention_inside_documents(dtype, tolerance):
     assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.real_gpu
 def test_offload_frees_the_checkpoints_and_keeps_the_gradients():
     plain, ids = GPT(64, 128, layers=16).cuda(), torch.randint(64, (1, 8192), device="cuda")
     models = [chunk_backbone(copy.deepcopy(plain), offload=offload) for offload in (False, True)]
@@ -40,8 +41,8 @@ def test_offload_frees_the_checkpoints_and_keeps_the_gradients():
 
 
 def test_backward_sees_the_dropout_of_forward():
-    block = torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False), torch.nn.Dropout())
-    model = chunk_backbone(torch.nn.Sequential(block, torch.nn.Identity()).cuda(), chunk_size=5)
+    blocks = [torch.nn.Sequential(torch.nn.Linear(8, 8, bias=False), torch.nn.Dropout()) for _ in range(2)]
+    model = chunk_backbone(torch.nn.Sequential(*blocks).cuda(), chunk_size=5)
     x = torch.randn(2, 13, 8, device="cuda", requires_grad=True)
     total = model(x).sum()
     assert_close((torch.autograd.grad(total, x)[0] * x).sum(), total, rtol=1e-4, atol=1e-4)  # it is linear in x

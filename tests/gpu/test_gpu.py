@@ -25,6 +25,7 @@ def assert_no_worse_than_twice_plain(found, plain, exact):
 @pytest.mark.parametrize(
     "options", [{"reduction": "sum"}, {"reduction": "none", "softcap": 5.0, "label_smoothing": 0.1, "z_loss": 0.01}]
 )
+@pytest.mark.real_gpu
 def test_no_worse_than_twice_plain(backend_name, dtype, options):
     hidden, weight, labels = ref.problem(700, 256, 50257, dtype, device="cuda")
     loss = linear_cross_entropy(hidden, weight, labels, backend=backend_name, chunk_size=256, **options)
@@ -35,6 +36,7 @@ def test_no_worse_than_twice_plain(backend_name, dtype, options):
     assert_no_worse_than_twice_plain(found, plain, exact)
 
 
+@pytest.mark.real_gpu
 def test_stats_and_entropy_gradients():
     hidden, weight, labels = ref.problem(64, 32, 9001, torch.float64, device="cuda")
     z, mask = ref.plain_logits(hidden, weight), labels >= 0
@@ -47,6 +49,7 @@ def test_stats_and_entropy_gradients():
 
 
 @pytest.mark.parametrize("chunk_size", [None, 16_800])
+@pytest.mark.real_gpu
 def test_more_than_two_to_the_31_logits(chunk_size):
     hidden, weight, labels = ref.problem(16_800, 64, 128_256, torch.bfloat16, ignored=0, device="cuda")
     loss, stats = linear_cross_entropy(
@@ -59,6 +62,7 @@ def test_more_than_two_to_the_31_logits(chunk_size):
     assert ref.relative_error(found, torch.autograd.grad(nll.sum(), last)[0]) < 0.02
 
 
+@pytest.mark.real_gpu
 def test_float16_with_a_grad_scaler():
     weight = torch.zeros(32768, 8, device="cuda", requires_grad=True)
     hidden, labels = torch.ones(8192, 8, device="cuda"), torch.zeros(8192, dtype=torch.int64, device="cuda")
@@ -68,6 +72,7 @@ def test_float16_with_a_grad_scaler():
     assert_close(weight.grad[1:], torch.full_like(weight.grad[1:], 2.0), rtol=1e-3, atol=0)
 
 
+@pytest.mark.real_gpu
 def test_scratch_stays_within_a_gibibyte():
     hidden, weight, labels = ref.problem(16_384, 1024, 151_936, torch.bfloat16, ignored=0, device="cuda")
     peak = peak_bytes(lambda: linear_cross_entropy(hidden, weight, labels), "cuda")
@@ -86,6 +91,7 @@ def test_static_shapes_never_wait():
     assert_close(loss, expected, rtol=1e-3, atol=0)
 
 
+@pytest.mark.real_gpu
 def test_sampled_gradients():
     hidden, weight, labels = ref.problem(512, 64, 50257, torch.float32, device="cuda")
     losses = (
@@ -96,13 +102,13 @@ def test_sampled_gradients():
     assert all(ref.relative_error(ours, truth.double()) < 0.03 for ours, truth in zip(found, exact, strict=True))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_another_device():
+def test_tensors_on_another_device(two_gpus):
     hidden, weight, labels = ref.problem(dtype=torch.float32, device="cuda:1")
     assert_close(linear_cross_entropy(hidden, weight, labels, backend="triton"), ref.plain_loss(hidden, weight, labels))
 
 
 @pytest.mark.parametrize("stairs", [0, 40])  # with stairs, every block of the kernel raises the shift
+@pytest.mark.real_gpu
 def test_one_chunk_in_bfloat16(stairs):
     hidden, weight, labels = ref.problem(300, 64, 20_001, torch.bfloat16, device="cuda")
     bias = (torch.arange(20_001, device="cuda") // 4096 * stairs).bfloat16()
@@ -114,6 +120,7 @@ def test_one_chunk_in_bfloat16(stairs):
     )
 
 
+@pytest.mark.real_gpu
 def test_llama_3_8b_at_2048_tokens_peaks_under_1650_mib():
     hidden, weight, labels = ref.problem(2048, 4096, 128_256, torch.bfloat16, ignored=0, device="cuda")
     linear_cross_entropy(hidden[:64], weight, labels[:64])  # cuBLAS takes its workspace
@@ -154,6 +161,7 @@ def test_the_other_objectives(name):
 
 
 @pytest.mark.parametrize("static_shapes", [False, True])
+@pytest.mark.real_gpu
 def test_reduce_overhead_follows_each_batchs_mask(static_shapes):
     loss = functools.partial(linear_cross_entropy, static_shapes=static_shapes)
     compiled = torch.compile(loss, mode="reduce-overhead", fullgraph=True)

@@ -61,6 +61,7 @@ def test_the_out_of_memory_snapshot_holds_the_failed_steps_tensors(tmp_path):
 @pytest.mark.parametrize("length", [1024, 2048, 4096])
 @pytest.mark.parametrize("feature", [feature for feature in FEATURES if feature != "LoRA"])
 @pytest.mark.parametrize("name", ["GPT", "Llama", "GPT-2"])
+@pytest.mark.real_gpu
 def test_the_estimate_is_within_a_tenth(name, feature, length):
     if name != "GPT" and not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
