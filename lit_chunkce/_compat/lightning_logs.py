@@ -1,5 +1,6 @@
-"""The private names of Lightning that logging needs."""
+"""The private names of Lightning that logging needs. If one is gone, training goes on with a warning."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,10 +12,19 @@ from lit_chunkce._compat import private
 _LOOPS = ("validate_loop", "test_loop")
 
 
+def _private_or_warn(owner: Any, path: str, feature: str) -> Any:
+    try:
+        return private(owner, path, feature)
+    except RuntimeError as error:
+        warnings.warn(str(error), stacklevel=1)
+        return None
+
+
 def withdraw_step_keys(trainer: Trainer, keys: Iterable[str]) -> None:
     """Forget what ``on_train_batch_end`` logged under these keys. Lightning would repeat it at each logged step."""
     for key in keys:
-        private(trainer, "_results", "Logging training metrics").pop(f"on_train_batch_end.{key}", None)
+        if results := _private_or_warn(trainer, "_results", "Leaving stale training metrics out of the logs"):
+            results.pop(f"on_train_batch_end.{key}", None)
 
 
 class _PrintAsText:
@@ -37,7 +47,8 @@ def print_keys_as_text(trainer: Trainer) -> None:
     restore_printing(trainer)
     if RequirementCache("rich>=10.2.2"):  # as in Lightning, which prints plain text without it
         for loop in (getattr(trainer, name) for name in _LOOPS):
-            loop._print_results = _PrintAsText(private(loop, "_print_results", "Printing names with brackets"))
+            if print_results := _private_or_warn(loop, "_print_results", "Printing names with brackets"):
+                loop._print_results = _PrintAsText(print_results)
 
 
 def restore_printing(trainer: Trainer) -> None:

@@ -32,7 +32,7 @@ from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
 from lit_chunkce.memory.places import Place, chunked_head_of, module_in_traceback
 from lit_chunkce.memory.step import MIB
-from lit_chunkce.ops.backends.choose import assume_device
+from lit_chunkce.ops.device_profile import DeviceProfile, assume_device
 
 # (the weights' dtype, autocast's dtype) for each of Lightning's precisions
 _PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
@@ -115,7 +115,11 @@ def _trace(original: nn.Module, seq_len: int, setup: Setup, make_batch: Callable
     blocks = [block for _, block in find_blocks(module)]
     root = module if isinstance(original, LightningModule) else module.model
     try:
-        with assume_device(setup.device), as_on_cuda(ledger) if on_cuda else contextlib.nullcontext(), simulation.mode:
+        with (
+            assume_device(DeviceProfile(torch.device(setup.device))),
+            as_on_cuda(ledger) if on_cuda else contextlib.nullcontext(),
+            simulation.mode,
+        ):
             step = FakeStep(module, ledger, blocks, on_cuda)
             batch = make_batch(setup.batch_size, seq_len)
             loss = functools.partial(plain_loss, module, batch) if is_plain else step.training_step(batch)

@@ -39,6 +39,17 @@ class Head(NamedTuple):
     adapter_weight: Tensor | None = None  # [V, r]
 
 
+class KnownLabels(NamedTuple):
+    """What the host saw before the labels went to the device. With it, a pass need not wait to count them.
+
+    It also vouches that no label is negative, and that token weights are finite and not negative. If it is false, the
+    loss is NaN.
+    """
+
+    count: int  # at most this many tokens count
+    largest: int  # no label is above this
+
+
 class Targets(NamedTuple):
     """What is given for each token. All of it lines up with the head's hidden states.
 
@@ -50,6 +61,7 @@ class Targets(NamedTuple):
     per_token: tuple[Tensor, ...] = ()  # for "token_loss": each is [...], and may have more dimensions after those
     indices: Tensor | None = None  # for "soft_cross_entropy": [..., k]
     probabilities: Tensor | None = None  # for "soft_cross_entropy": [..., k]
+    known: KnownLabels | None = None
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,7 @@ def _checked_targets(head: Head, targets: Targets, request: Request) -> Targets:
         tuple(whole(tensor, "per_token") for tensor in extra),
         whole(targets.indices, "indices") if sparse else None,
         whole(targets.probabilities, "probabilities") if sparse else None,
+        targets.known,
     )
     checks.check_labels(targets.labels, targets.token_weights)
     if sparse:
@@ -105,6 +106,8 @@ def _flatten(
     inputs = Inputs(*_tensors(head), labels.long(), *[None if t is None else t.detach() for t in constants])
     if inputs.indices is not None:
         inputs = inputs._replace(indices=inputs.indices.long())
+    if targets.known is not None and mode != "token_loss":  # an objective could hide the NaN that marks a bad label
+        inputs = inputs._replace(known_labels=torch.tensor(targets.known, device="cpu"))
 
     has_values = torch.compiler.is_compiling() or not (head.hidden.is_meta or is_fake(head.hidden))
     backend, device_kind = choose_backend(options.backend, head.hidden.device, dtype, has_values)

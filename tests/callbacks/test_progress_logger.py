@@ -66,3 +66,23 @@ def test_an_unfinished_step_is_not_saved():
     saved, logger = [], ProgressLogger()
     trainer(callbacks=[logger, Watch()], accumulate_grad_batches=2).fit(toys.Subclassed(), loader([make_batch()] * 6))
     assert saved == [0, 40, 40, 80, 80, 120]
+
+
+def test_the_norm_covers_every_optimizer():
+    class TwoOptimizers(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization, self.weights = False, torch.nn.ParameterList([torch.ones(()), torch.ones(())])
+
+        def training_step(self, batch):
+            for optimizer, weight, slope in zip(self.optimizers(), self.weights, (3, 4), strict=True):
+                self.manual_backward(slope * weight)
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [toys.sgd([weight]) for weight in self.weights]
+
+    fitted = trainer(callbacks=[ProgressLogger()])
+    fitted.fit(TwoOptimizers(), loader([make_batch()] * 2))
+    assert fitted.callback_metrics["train/grad_norm"] == 5

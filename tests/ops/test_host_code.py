@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_chunkce import chunked_cross_entropy, distillation_loss, linear_cross_entropy, soft_cross_entropy, token_loss
 from lit_chunkce.ops import operator
-from lit_chunkce.ops.backends.choose import assume_device
+from lit_chunkce.ops.device_profile import DeviceProfile, assume_device
 from tests import reference as ref
 
 triton_backend = pytest.importorskip("lit_chunkce.ops.backends.triton_backend")
@@ -82,7 +82,7 @@ def watched(monkeypatch):
             watch.waits += 1
             return tolist(tensor)
 
-        with monkeypatch.context() as patch, assume_device(device), watch:
+        with monkeypatch.context() as patch, assume_device(DeviceProfile(torch.device(device))), watch:
             patch.setattr(triton_backend, "row_kernel", Kernel())
             patch.setattr(triton_backend, "divergence_kernel", Kernel())
             patch.setattr(torch.Tensor, "tolist", counted_tolist)

@@ -19,7 +19,7 @@ from lit_chunkce import (
     top_logprobs,
 )
 from lit_chunkce.ops import operator
-from lit_chunkce.ops.backends.choose import assume_device
+from lit_chunkce.ops.device_profile import DeviceProfile, assume_device
 from lit_chunkce.ops.request import Head, Request, Targets
 from lit_chunkce.ops.score import score
 from tests import reference as ref
@@ -138,7 +138,7 @@ def test_fake_tensors_need_no_gpu(name):
             if name in ("fused", "static", "entropy", "distillation", "top"):  # nor can indexing
                 assert CALLS[name](hidden, weight, torch.empty(11, device="cuda", dtype=torch.int64)).is_cuda
         hidden, weight, labels = ref.problem(dtype=torch.bfloat16)
-        with assume_device("cuda"):
+        with assume_device(DeviceProfile(torch.device("cuda"))):
             CALLS[name](hidden, weight, labels).backward()
         assert weight.grad.shape == weight.shape
 

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from lit_chunkce import linear_cross_entropy, set_sampling_step
-from lit_chunkce.ops.backends.choose import assume_device
+from lit_chunkce.ops.device_profile import DeviceProfile, assume_device
 from lit_chunkce.ops.engine import estimate as engine
 from lit_chunkce.ops.engine.device import DEVICES
 from lit_chunkce.ops.sampled.gradients import SampledGradients
@@ -135,7 +135,7 @@ def test_it_never_costs_a_matmul_or_a_chunk(monkeypatch, trained):
     for budget in (None, "64MiB", "26MiB", "8MiB"):
         for tolerance in (0, 0.01):
             labels = torch.empty(4096, dtype=torch.long, device="meta")
-            with assume_device("cpu"):
+            with assume_device(DeviceProfile(torch.device("cpu"))):
                 linear_cross_entropy(hidden, weight, labels, memory_budget=budget, gradient_tolerance=tolerance)
         exact, sampled = plans[-2:]
         assert sampled.gradients_in_forward >= exact.gradients_in_forward

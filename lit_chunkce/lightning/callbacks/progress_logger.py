@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -14,16 +15,22 @@ from torch.optim import Optimizer
 
 from lit_chunkce._compat.lightning_logs import withdraw_step_keys
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
-from lit_chunkce.lightning.callbacks.publishing import Exchange, data_parallel_group, is_logged, log_step
+from lit_chunkce.lightning.callbacks.publishing import (
+    Exchange,
+    SharesExchange,
+    data_parallel_group,
+    is_logged,
+    log_step,
+)
 from lit_chunkce.lightning.clipping import gradient_norm
 
 
-class ProgressLogger(LearningRateMonitor):
+class ProgressLogger(LearningRateMonitor, SharesExchange):
     """Logs ``train/grad_norm``, ``train/tokens_seen`` and ``train/tokens_per_second``, for any LightningModule.
 
     It is also Lightning's ``LearningRateMonitor``, so the rates are logged under that callback's keys. The norm is
-    taken before clipping. Tokens are the batches' input positions on all ranks, without those that an
-    ``attention_mask`` hides; their count is saved in checkpoints. The speed leaves validation out.
+    taken before clipping, over all optimizers. Tokens are the batches' input positions on all ranks, without those
+    that an ``attention_mask`` hides; their count is saved in checkpoints. The speed leaves validation out.
 
     Example:
         >>> callbacks = [ProgressLogger()]  # for Trainer(callbacks=callbacks)
@@ -35,7 +42,7 @@ class ProgressLogger(LearningRateMonitor):
         self._unlogged: Tensor | int = 0  # on this rank, in the steps since then
         self._in_step: Tensor | int = 0  # kept apart, since a resumed run starts an unfinished step again
         self._ranks = 1
-        self._norm: Tensor | None = None
+        self._norms: dict[int, Tensor] = {}  # by the id of each optimizer that has stepped in this batch
         self._first_step: int | None = None
         self._batch_index = 0
         self._since = self._paused_at = 0.0
@@ -56,25 +63,25 @@ class ProgressLogger(LearningRateMonitor):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if trainer.loggers:
-            super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+            super().on_train_batch_start(cast(Trainer, _OnTheHost(trainer)), pl_module, batch, batch_idx)
         if self._first_step is None:
             self._first_step = steps_done(trainer)
         withdraw_step_keys(trainer, self._keys)
-        self._keys, self._norm, self._batch_index = set(), None, batch_idx
+        self._keys, self._norms, self._batch_index = set(), {}, batch_idx
         self._in_step = self._in_step + _count_tokens(batch)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if is_logged(trainer, self._batch_index, self._first_step):
-            self._norm = _gradient_norm(trainer, optimizer)
+        if not is_logged(trainer, self._batch_index, self._first_step):
+            return
+        if (norm := _gradient_norm(trainer, optimizer)) is not None:
+            self._norms[id(optimizer)] = norm.float()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not ends_optimizer_step(trainer):
             return
         self._end_step()
         if is_logged(trainer, batch_idx, self._first_step):
-            exchange = Exchange(trainer)
-            self.join(exchange)
-            exchange.run()
+            self.publish(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._paused_at = time.perf_counter()
@@ -88,7 +95,8 @@ class ProgressLogger(LearningRateMonitor):
             return
         self._end_step()
         device = exchange.trainer.strategy.root_device
-        norm = torch.zeros(1, device=device) if self._norm is None else self._norm.float().reshape(1)
+        norms = [torch.zeros((), device=device), *(norm.to(device) for norm in self._norms.values())]
+        norm = torch.linalg.vector_norm(torch.stack(norms)).reshape(1)
         tokens = torch.zeros(1, dtype=torch.int64, device=device) + self._unlogged
         module = exchange.trainer.lightning_module
         exchange.add(tokens, lambda total: self._log_tokens(module, int(total)))
@@ -105,12 +113,24 @@ class ProgressLogger(LearningRateMonitor):
         self._unlogged, self._since = 0, now
 
     def _log_norm(self, module: LightningModule, norm: float) -> None:
-        if self._norm is not None:
+        if self._norms:
             self._log(module, "train/grad_norm", norm)
 
     def _log(self, module: LightningModule, key: str, value: float) -> None:
         self._keys.add(key)
         log_step(module, key, torch.tensor(value, dtype=torch.float64, device="cpu"))
+
+
+class _OnTheHost:
+    """The Trainer as ``LearningRateMonitor`` sees it. That copies each rate to the root device, a wait on a GPU."""
+
+    strategy = SimpleNamespace(root_device=torch.device("cpu"))
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
 
 
 def _count_tokens(batch: Any) -> Tensor | int:

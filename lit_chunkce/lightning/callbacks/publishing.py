@@ -52,6 +52,23 @@ class Exchange:
                 receive(total.view(integers.shape))
 
 
+class SharesExchange:
+    """For a callback with values to read on a logged step. All such callbacks together wait for the device once."""
+
+    def join(self, exchange: Exchange) -> None:
+        """Add this step's values. Its own ``on_train_batch_end`` has run."""
+        raise NotImplementedError
+
+    def publish(self, trainer: Trainer) -> None:
+        """Call it last in ``on_train_batch_end``, at the end of a logged step. The last callback to call it reads."""
+        sharing = [each for each in trainer.callbacks if isinstance(each, SharesExchange)]  # type: ignore[attr-defined]
+        if self is sharing[-1]:
+            exchange = Exchange(trainer)
+            for callback in sharing:
+                callback.join(exchange)
+            exchange.run()
+
+
 def data_parallel_group(trainer: Trainer) -> "ProcessGroup | None":
     """None for all ranks. Tensor-parallel ranks see the same tokens, which must count once."""
     if isinstance(trainer.strategy, ModelParallelStrategy):

@@ -1,41 +1,27 @@
 """Pick the back end and describe the device. The Triton kernels are checked against torch on first use."""
 
-import contextlib
-import contextvars
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
 
 from lit_chunkce._compat.operators import cpu_has_bfloat16
-from lit_chunkce._validation import check_choice
+from lit_chunkce.ops.device_profile import assumed_profile
 from lit_chunkce.ops.engine.arguments import Inputs, Settings
 from lit_chunkce.ops.engine.run import run_forward
 
 T = TypeVar("T")
-_assumed_device = contextvars.ContextVar("assumed_device", default="")
-
-
-@contextlib.contextmanager
-def assume_device(device_type: str) -> Iterator[None]:
-    """Plan the calls in this block as on a "cpu" or a "cuda" device. It is for fake and meta tensors."""
-    check_choice("device", device_type, ("cpu", "cuda"))
-    token = _assumed_device.set(device_type)
-    try:
-        yield
-    finally:
-        _assumed_device.reset(token)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, has_values: bool) -> tuple[str, str]:
     """The back end's name and the device's kind. Nothing is tried on a device whose tensors hold no values."""
-    if assumed := _assumed_device.get():
-        device, has_values = torch.device(assumed), False
+    if (profile := assumed_profile()) is not None:
+        device, has_values = profile.device, False
     has_values = has_values and (device.type != "cuda" or torch.cuda.is_available())
     kind = _device_kind(device, dtype, has_values)
     if requested == "torch" or (requested == "auto" and not _prefers_triton(device)):

@@ -29,6 +29,7 @@ class Inputs(NamedTuple):
     teacher_bias: Tensor | None = None
     teacher_adapter_hidden: Tensor | None = None
     teacher_adapter_weight: Tensor | None = None
+    known_labels: Tensor | None = None  # ``KnownLabels``, on the CPU
 
 
 class Settings(NamedTuple):

@@ -97,7 +97,7 @@ class _Pass:
         self.total_weight = weights.sum()
         self.normaliser: Tensor | float = 1.0
         if settings.reduction == "mean":
-            if inputs.token_weights is None and inputs.class_weights is None and not settings.static_shapes:
+            if inputs.token_weights is None and inputs.class_weights is None and tokens.ignored is None:
                 self.normaliser = 1 / max(1, len(tokens))
             else:
                 self.normaliser = self.total_weight.reciprocal().masked_fill_(self.total_weight == 0, 0)
@@ -124,7 +124,7 @@ def _outputs(work: _Pass, objective: Objective, row_sums: Tensor) -> Outputs:
     def per_token(wanted: object, values: Callable[[], Tensor], fill: int = 0) -> Tensor:
         return tokens.spread(values(), fill) if wanted else row_sums.new_empty(0)
 
-    def nll() -> Tensor:  # with static shapes, a NaN weight marks a bad label
+    def nll() -> Tensor:  # a pass that does not wait marks a bad label with a NaN weight
         return hard.nll() if tokens.ignored is None else hard.nll().masked_fill_(tokens.weights.isnan(), torch.nan)
 
     losses = tokens.spread(objective.losses() * tokens.weights)
@@ -141,8 +141,8 @@ def _outputs(work: _Pass, objective: Objective, row_sums: Tensor) -> Outputs:
     kept_sums = row_sums.new_empty(0)
     if plan.schedule == "two_pass":
         kept_sums = torch.nn.functional.pad(row_sums, (0, tokens.mask.shape[0] - len(tokens)))
-        if settings.static_shapes:  # so that backward need not look for bad labels again
-            kept_sums.masked_fill_(tokens.weights.isnan(), torch.nan)
+        if tokens.ignored is not None:  # so that backward need not look for bad labels again
+            kept_sums[:, : len(tokens)].masked_fill_(tokens.weights.isnan(), torch.nan)
     if isinstance(gradients, HeadGradients) and (kept := gradients.terms[0].scaled_hidden) is not None:
         shape = (kept.shape[0], round_up(settings.shard_size, ALIGNMENT))
         logit_grad, scaled_hidden = grid.scratch.flat("student", shape[0] * shape[1], plan.dtype).view(shape), kept

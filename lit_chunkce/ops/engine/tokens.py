@@ -1,4 +1,13 @@
-"""Find the tokens that count and check their labels and weights, waiting for the device at most once."""
+"""Find the tokens that count, and check their labels and weights.
+
+How many count decides the matmuls' sizes, so the host must know it. There are three ways:
+
+- It waits for the device once, and raises an error for a bad label or weight.
+- With static shapes it visits every token, and masks the ignored ones.
+- With a count from before the labels left the host, it visits that many tokens, and masks any surplus.
+
+The last two never wait, so a bad value shows as a NaN loss.
+"""
 
 from dataclasses import dataclass
 
@@ -13,30 +22,32 @@ from lit_chunkce.ops.sharding import all_reduce
 
 @dataclass
 class Tokens:
-    """The tokens that the pass visits: those that count, or all of them with static shapes."""
+    """The tokens that the pass visits: those that count, and perhaps ignored ones too."""
 
     mask: Tensor  # [all tokens]
     index: Tensor | None  # [visited], positions in the flattened labels; None if every token is visited
     labels: Tensor  # [visited], always a valid vocabulary entry
     weights: Tensor  # [visited]
-    ignored: Tensor | None = None  # [visited], with static shapes only
+    ignored: Tensor | None = None  # [visited], unless the host has read the exact count
 
     def __len__(self) -> int:
         return self.labels.shape[0]
 
     def visited(self, values: Tensor, fill: int = 0) -> Tensor:
         """From [all tokens, ...] to [visited, ...]."""
-        if self.ignored is not None:
-            return values.masked_fill(self.ignored.view(-1, *[1] * (values.ndim - 1)), fill)
-        return values if self.index is None else values[self.index]
+        return self._masked(values if self.index is None else values[self.index], fill)
 
     def spread(self, values: Tensor, fill: float = 0) -> Tensor:
         """From [visited, ...] to [all tokens, ...]. The result may be ``values`` itself."""
-        if self.ignored is not None:
-            return values.masked_fill(self.ignored.view(-1, *[1] * (values.ndim - 1)), fill)
+        values = self._masked(values, fill)
         if self.index is None:
             return values
         return values.new_full((self.mask.shape[0], *values.shape[1:]), fill).index_copy_(0, self.index, values)
+
+    def _masked(self, values: Tensor, fill: float) -> Tensor:
+        if self.ignored is None:
+            return values
+        return values.masked_fill(self.ignored.view(-1, *[1] * (values.ndim - 1)), fill)
 
 
 def select_tokens(inputs: Inputs, settings: Settings, count: int | None = None) -> Tokens:
@@ -48,11 +59,16 @@ def select_tokens(inputs: Inputs, settings: Settings, count: int | None = None) 
         mask &= weights != 0
     faults = _faults(inputs, settings, labels, mask, weights) if count is None else {}
 
-    if settings.static_shapes:
+    if (most := _most_that_count(inputs, settings)) is not None:
         weights = mask.to(dtype) if weights is None else weights.where(mask, 0)
         for fault in faults.values():
             weights.masked_fill_(fault, torch.nan)
-        return Tokens(mask, None, labels.clamp(0, settings.vocab_size - 1), weights, ~mask)
+        labels = labels.clamp(0, settings.vocab_size - 1)
+        if most >= labels.shape[0]:
+            return Tokens(mask, None, labels, weights, ~mask)
+        chosen = _first_that_count(mask, most)
+        weights = weights[chosen].masked_fill_(mask.sum() > most, torch.nan)  # a false count must not drop tokens
+        return Tokens(mask, chosen, labels[chosen], weights, ~mask[chosen])
 
     if count is None:
         summary = torch.stack([mask, *faults.values()]).sum(1)
@@ -62,10 +78,30 @@ def select_tokens(inputs: Inputs, settings: Settings, count: int | None = None) 
         if any(failed):
             raise ValueError(_describe(failed, faults, inputs, settings))
     index = None
-    if count < labels.shape[0]:  # nonzero() would wait for the device a second time
-        index = torch.argsort(mask.view(torch.uint8), descending=True, stable=True)[:count]
+    if count < labels.shape[0]:
+        index = _first_that_count(mask, count)
         labels, weights = labels[index], None if weights is None else weights[index]
     return Tokens(mask, index, labels, torch.ones_like(labels, dtype=dtype) if weights is None else weights)
+
+
+def _most_that_count(inputs: Inputs, settings: Settings) -> int | None:
+    """How many tokens to visit, if the host knows without waiting."""
+    if settings.static_shapes:
+        return inputs.labels.numel()
+    if inputs.known_labels is None or inputs.labels.is_cpu:  # the CPU has no wait to save
+        return None
+    # Ranks that share a vocabulary must compare their labels before their collectives take sizes from them.
+    # Sampling waits anyway, and logits that are read in place have no way to mask a surplus.
+    given_logits = inputs.weight is None or (inputs.teacher_hidden is not None and inputs.teacher_weight is None)
+    if settings.group_name or settings.gradient_tolerance or given_logits:
+        return None
+    count, largest = inputs.known_labels.tolist()
+    return max(1, int(count)) if largest < settings.vocab_size else None
+
+
+def _first_that_count(mask: Tensor, count: int) -> Tensor:
+    """``nonzero`` would wait for the device."""
+    return torch.argsort(mask.view(torch.uint8), descending=True, stable=True)[:count]
 
 
 def _faults(
