@@ -1,0 +1,69 @@
+"""The private names of torch that following tokens through its operators needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from lit_chunkce._compat import private
+
+_FEATURE = "Following tokens through a model"
+
+
+class Signature(NamedTuple):
+    """An operator's name without its namespace, its arguments with their defaults, and those that it writes to."""
+
+    name: str
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+
+
+@functools.cache
+def signature_of(operator: Any) -> Signature:
+    schema = private(operator, "_schema", _FEATURE)
+    return Signature(
+        schema.name.partition("::")[2],
+        {argument.name: argument.default_value for argument in schema.arguments},
+        tuple(argument.name for argument in schema.arguments if argument.is_write),
+    )
+
+
+def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
+    """A context in which every operator goes to ``handle(operator, args, kwargs)``."""
+    mode = _mode_type()()
+    mode.handle = handle
+    return mode
+
+
+@functools.cache
+def _mode_type() -> Any:
+    class Mode(private(torch, "utils._python_dispatch.TorchDispatchMode", _FEATURE)):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            # A wrapper such as DTensor goes first, and comes back with the operators on the tensors inside it.
+            if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+                return NotImplemented
+            return self.handle(func, args, kwargs or {})
+
+    return Mode
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """Without asking a subclass or a mode, which might compute the tensor for it."""
+    with private(torch, "_C.DisableTorchFunction", _FEATURE)():
+        return tensor.untyped_storage()
+
+
+def running_backward() -> int:
+    """A number that stands for the backward pass that is running, or -1."""
+    return int(private(torch, "_C._current_graph_task_id", _FEATURE)())
+
+
+def custom_function(node: Any) -> type | None:
+    """The ``torch.autograd.Function`` whose call made this node of the graph, if one did."""
+    return private(node, "_forward_cls", _FEATURE) if isinstance(node, torch.autograd.function.FunctionCtx) else None
+
+
+def output_layouts(node: Any) -> list[tuple[tuple[int, ...], torch.dtype | None]]:
+    """The shape and the dtype of each output of the call that made this node."""
+    return [(tuple(output.shape), output.dtype) for output in private(node, "_input_metadata", _FEATURE)]
