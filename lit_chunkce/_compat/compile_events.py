@@ -1,10 +1,11 @@
 """What lets module hooks come and go without making ``torch.compile`` compile again.
 
-The compiler puts no guard on a module's hooks if it had none while it was traced. So it is enough to take ours off
-whenever it compiles, and to keep off the modules that have hooks of their own.
+The compiler puts no guard on the hooks of a module whose call it could trace straight into ``forward``. So it is enough
+to take ours off whenever it compiles, and to keep off the other modules.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 
 import torch
@@ -34,5 +35,11 @@ def without_guarded_hooks(modules: list[nn.Module]) -> list[nn.Module]:
         return modules
     if not private(torch, "_dynamo.config.skip_nnmodule_hook_guards", _FEATURE):
         return []
-    tables = ("_forward_hooks", "_forward_pre_hooks")
-    return [module for module in modules if not any(private(module, table, _FEATURE) for table in tables)]
+    return [module for module in modules if _is_traced_straight(module)]
+
+
+def _is_traced_straight(module: nn.Module) -> bool:
+    """Otherwise the compiler traces ``nn.Module``'s own call, which looks at the hooks."""
+    has_hooks = any(private(module, table, _FEATURE) for table in ("_forward_hooks", "_forward_pre_hooks"))
+    has_own_call = type(module).__call__ is not nn.Module.__call__ or "forward" in vars(module)
+    return not (has_hooks or has_own_call) and inspect.isfunction(inspect.getattr_static(module, "forward"))

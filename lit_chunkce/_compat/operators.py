@@ -28,3 +28,12 @@ def cpu_has_bfloat16() -> bool:
     if hasattr(torch.cpu, "get_capabilities"):  # the public call, in newer versions of torch
         return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+
+
+def last_seeding() -> tuple[object, ...]:
+    """Objects that each ``torch.manual_seed`` replaces, which no generator's state can show if the seed repeats.
+
+    torch queues the seed for each kind of device that is not in use, and no program uses both of these.
+    """
+    trackers = (getattr(kind, "_lazy_seed_tracker", None) for kind in (torch.cuda, torch.xpu))
+    return tuple(getattr(tracker, "manual_seed_all_cb", None) for tracker in trackers)

@@ -117,7 +117,9 @@ class PlaceTracker:
             self._move(Place(self._names[module]))
 
     def _leave(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        if self._running and self._running[-1][0] is module:
+        if any(running is module for running, _ in self._running):
+            while self._running[-1][0] is not module:  # a compilation has taken this one's hooks away for good
+                self._running.pop()
             self._hook_nodes(outputs)
             caller = self._running.pop()[1]
             self._move(Place(caller.module, self.place.after or self._names[module]))

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from lit_chunkce.lightning.callbacks.memory_reporting import timeline_peak
+from lit_chunkce.memory.step import timeline_peak
 
 _COLOURS = {"forward": "#2471a3", "backward": "#c0392b", "optimizer": "#1e8449"}
 _LINES = (

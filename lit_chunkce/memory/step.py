@@ -110,3 +110,13 @@ def _thinned(points: list[Point]) -> list[Point]:
         sizes = [point.mib for point in inside]
         kept += [inside[i] for i in sorted({0, sizes.index(min(sizes)), sizes.index(max(sizes)), len(inside) - 1})]
     return kept
+
+
+def keep_highest_timeline(history: Iterable[dict[str, Any]]) -> None:
+    """A timeline has about a thousand points, so of the older records only the highest keeps its own."""
+    for record in sorted((record for record in history if "timeline" in record), key=timeline_peak)[:-1]:
+        del record["timeline"]
+
+
+def timeline_peak(record: Any) -> float:
+    return float(max(point[1] for point in record["timeline"]))

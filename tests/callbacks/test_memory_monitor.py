@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.loggers import CSVLogger
 from lightning.pytorch.profilers import PyTorchProfiler
 
-from lit_chunkce import BackwardMemoryMonitor, ChunkedLMHook
+from lit_chunkce import BackwardMemoryMonitor, ChunkedLMHook, ProgressLogger
 from lit_chunkce.memory import recorder
 from lit_chunkce.memory.probes import AllocatorProbe
 from tests import toys
@@ -193,9 +193,10 @@ def test_freeing_older_tensors_prints_no_warning(capfd):
     assert record["backward_peak_mib"] - record["baseline_mib"] == pytest.approx(30 - 16, abs=0.1)
 
 
-def test_it_pickles_after_a_run():
-    monitor = BackwardMemoryMonitor()
-    trainer(callbacks=[monitor]).fit(Planted(), planted((0, 1)))
+def test_it_pickles_after_a_run_without_the_model():
+    monitor, progress = BackwardMemoryMonitor(), ProgressLogger()
+    trainer(callbacks=[monitor, progress]).fit(Planted(), planted((0, 1)))
+    assert b"Planted" not in pickle.dumps([monitor, progress])
     assert pickle.loads(pickle.dumps(monitor)).history == monitor.history
 
 
@@ -205,9 +206,6 @@ def test_refusals(monkeypatch):
             BackwardMemoryMonitor(**arguments)
     with pytest.raises(ValueError, match="nothing to plot"):
         BackwardMemoryMonitor().plot("memory.png")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(RuntimeError, match="needs CUDA"):
-        BackwardMemoryMonitor().save_snapshot("snapshot.pickle")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         BackwardMemoryMonitor(plot_path="memory.png")

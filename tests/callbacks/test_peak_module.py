@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import warnings
-from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -13,7 +11,6 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.checkpoint import checkpoint
 
 from lit_chunkce import GPT, BackwardMemoryMonitor, ChunkedLMHook, ChunkedLMModule
-from lit_chunkce.memory import out_of_memory, recorder
 from lit_chunkce.memory.probes import ProfilerProbe
 from lit_chunkce.memory.step import PARTS
 from tests import toys
@@ -40,6 +37,11 @@ class Hog(nn.Module):
 
     def forward(self, x):
         return x.sin() if self.sizes == (0, 0) else Allocate.apply(x, *self.sizes).sin()
+
+
+class OwnCall(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x)
 
 
 class Block(nn.Module):
@@ -87,7 +89,8 @@ def _fresh_compiler():
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @pytest.mark.parametrize(("phase", "sizes"), [("forward", (30, 0)), ("backward", (0, 30))])
-def test_the_innermost_module(reentrant, phase, sizes):
+def test_the_innermost_module(monkeypatch, reentrant, phase, sizes):
+    monkeypatch.setattr(ProfilerProbe, "mark_seconds", 0.0)  # so that every step is traced, however fast it is
     module = Net([sizes] * 2, reentrant)
     for record in fit(module):
         assert (record["peak_module"], record["traced_step"]) == ("blocks.1.hog", record["step"])
@@ -125,13 +128,15 @@ def test_a_forward_that_is_not_recorded_is_named_by_its_traceback():
     assert "step 1, on rank 0. It happened in blocks.1.hog." in caught.value.__notes__[0]
 
 
-@pytest.mark.parametrize("way", ["wrapper", "in place", "function", "whole", "own hook"])
+@pytest.mark.parametrize("way", ["wrapper", "in place", "function", "whole", "own hook", "own call"])
 def test_compiled_code_is_not_compiled_again(monkeypatch, way):
     def frames(monitored):
         torch.compiler.reset()
         counter, module = CompileCounter(), Net([(0, 30)] * 4)
         if way == "own hook":
             module.blocks[0].before.register_forward_hook(lambda *_: None)
+        if way == "own call":  # as transformers' layers have
+            module.blocks[0].before = OwnCall(4, 4)
         if way == "wrapper":
             module.blocks[0] = torch.compile(module.blocks[0], backend=counter, fullgraph=True)
         elif way == "in place":
@@ -214,46 +219,3 @@ def test_the_head_is_named_for_the_loss(chunked):
     assert (record["peak_module"], record["peak_after"]) == (
         ("model.lm_head", "") if chunked else ("", "model.lm_head")
     )
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    """A stand-in for the CUDA allocator's snapshots. ``alive`` is what a snapshot would show."""
-    state = SimpleNamespace(alive=["activations"], observers=[], backend="native", traces=[])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: state.backend)
-    monkeypatch.setattr(torch.cuda.memory, "_snapshot", lambda: {"segments": list(state.alive)})
-    monkeypatch.setattr(torch.cuda.memory, "_record_memory_history", lambda **options: state.traces.append(options))
-    monkeypatch.setattr(torch._C, "_cuda_attach_out_of_memory_observer", state.observers.append, raising=False)
-    monkeypatch.setattr(recorder, "choose_probe", lambda *_: ProfilerProbe())
-    strategy = SimpleNamespace(root_device=torch.device("cuda", 0))
-    state.runner = SimpleNamespace(strategy=strategy, global_rank=0, loggers=[], world_size=2)
-    out_of_memory._observer.cache_clear()
-    yield state
-    out_of_memory._observer.cache_clear()
-
-
-def test_the_snapshot_is_from_before_the_tensors_were_freed(cuda, tmp_path):
-    monitor, error = BackwardMemoryMonitor(snapshot_dir=tmp_path / "snapshots"), torch.OutOfMemoryError()
-    monitor.on_before_forward(cuda.runner, None)
-    (observer,) = cuda.observers
-    observer(0, 1, 2, 3)
-    cuda.alive.clear()
-    monitor.on_exception(cuda.runner, None, error)
-    path = tmp_path / "snapshots" / "out_of_memory_rank0.pickle"
-    assert str(path) in error.__notes__[0]
-    assert pickle.loads(path.read_bytes()) == {"segments": ["activations"]}
-    assert len(cuda.traces) == 1
-
-
-@pytest.mark.parametrize("asked", [True, False])
-def test_an_allocator_without_history_is_a_warning(cuda, tmp_path, asked):
-    cuda.backend = "cudaMallocAsync"
-    monitor, error = BackwardMemoryMonitor(snapshot_dir=tmp_path if asked else None), torch.OutOfMemoryError()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        monitor.on_before_forward(cuda.runner, None)
-    monitor.on_exception(cuda.runner, None, error)
-    assert ["cudaMallocAsync keeps no history" in str(warning.message) for warning in caught] == [True] * asked
-    assert "cudaMallocAsync keeps no history" in error.__notes__[0]
-    assert not cuda.traces + cuda.observers

@@ -9,6 +9,7 @@ from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
 from lit_chunkce import BackwardMemoryMonitor
 from lit_chunkce._compat.compile_events import around_each_compile, without_guarded_hooks
 from lit_chunkce._compat.fake_tensors import Fakes, base_of, writes_to_arguments
+from lit_chunkce._compat.lightning_logs import withdraw_step_keys
 from lit_chunkce._compat.profiler import AllocationProfiler, profiler_is_running
 from lit_chunkce.estimate.api import estimate_memory
 from tests import toys
@@ -54,6 +55,11 @@ def test_training_goes_on_without_one(monkeypatch, owner, name, records):
     with pytest.warns(UserWarning, match=f"{name}, a private name"):
         trainer.fit(toys.Subclassed(), toys.loader([toys.make_batch()]))
     assert (trainer.global_step, len(monitor.history)) == (1, records)
+
+
+def test_training_goes_on_without_lightnings_results():
+    with pytest.warns(UserWarning, match="_results, a private name"):
+        withdraw_step_keys(object(), ["train/loss"])
 
 
 def test_a_quickly_made_fake_is_what_the_constructor_makes():

@@ -11,8 +11,6 @@ def _device(request, monkeypatch):
     if machine.installed and not request.node.get_closest_marker("triton"):
         # Triton's interpreter takes milliseconds for each token.
         monkeypatch.setattr("lit_chunkce.ops.backends.choose._prefers_triton", lambda device: False)
-    yield
-    torch.cuda.set_device(0)  # a Trainer leaves its own device current
 
 
 @pytest.fixture
@@ -21,3 +19,5 @@ def two_gpus(monkeypatch):
         monkeypatch.setattr(machine, "device_count", 2)
     elif torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):  # a Trainer leaves its own device current
+        yield

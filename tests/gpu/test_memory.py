@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.estimates import FEATURES, compare
 from lit_chunkce import GPT, BackwardMemoryMonitor, ChunkedLMModule
+from tests.standin_cuda import machine
 from tests.toys import loader, trainer
 
 pytestmark = pytest.mark.gpu
@@ -55,7 +56,27 @@ def test_the_out_of_memory_snapshot_holds_the_failed_steps_tensors(tmp_path):
         fit(ChunkedLMModule(model), BackwardMemoryMonitor(snapshot_dir=tmp_path))
     torch.cuda.memory._record_memory_history(None)
     assert "in model.blocks.1" in caught.value.__notes__[0]
+    assert str(tmp_path / "out_of_memory_rank0.pickle") in caught.value.__notes__[0]
     assert 100 * MIB in live_blocks(tmp_path / "out_of_memory_rank0.pickle")
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("asked", [True, False])
+def test_an_allocator_without_history_is_a_warning(monkeypatch, recwarn, tmp_path, asked):
+    monkeypatch.setattr(machine, "allocator_backend", "cudaMallocAsync")
+    model = GPT(512)
+    model.blocks[0].register_forward_pre_hook(lambda *_: torch.empty(2**45, device="cuda"))
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        fit(ChunkedLMModule(model), BackwardMemoryMonitor(snapshot_dir=tmp_path if asked else None))
+    assert any("cudaMallocAsync keeps no history" in str(warning.message) for warning in recwarn) == asked
+    assert "cudaMallocAsync keeps no history" in caught.value.__notes__[0]
+
+
+@pytest.mark.standin
+def test_a_snapshot_needs_a_gpu(monkeypatch):
+    monkeypatch.setattr(machine, "device_count", 0)
+    with pytest.raises(RuntimeError, match="needs CUDA"):
+        BackwardMemoryMonitor().save_snapshot("snapshot.pickle")
 
 
 @pytest.mark.parametrize("length", [1024, 2048, 4096])

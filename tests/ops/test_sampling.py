@@ -124,6 +124,7 @@ def test_seeding_again_repeats_the_draws():
         runs.append(torch.stack([gradients(problem, gradient_tolerance=0.05)[1] for _ in range(2)]))
     assert torch.equal(runs[0], runs[1])
     assert not torch.equal(runs[0][0], runs[0][1])
+    assert not hasattr(torch.cuda.manual_seed_all, "__wrapped__")
 
 
 @pytest.mark.parametrize("trained", [True, False])

@@ -1,7 +1,7 @@
 """The callback that reports memory by phase and module, under a Trainer or under Fabric.
 
-It turns their hooks into the ``Recorder``'s phases. At the end of a recorded step the ranks compare figures in one
-collective, and the worst go to the history and the loggers.
+It turns their hooks into the ``Recorder``'s phases. At the end of a recorded step the ranks compare figures, and
+the worst go to the history and the loggers.
 """
 
 import contextlib
@@ -21,18 +21,14 @@ from lightning.pytorch.profilers import PyTorchProfiler
 from torch import Tensor
 
 from lit_chunkce._validation import check_integer, check_positive
-from lit_chunkce.lightning.callbacks.memory_reporting import (
-    from_all_ranks,
-    keep_highest_timeline,
-    log_figures,
-    log_folder,
-)
-from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, steps_done
+from lit_chunkce.lightning.callbacks.memory_reporting import log_figures, log_folder
+from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, from_all_ranks, steps_done
+from lit_chunkce.lightning.callbacks.publishing import without_module
 from lit_chunkce.lightning.fabric import is_hooked
 from lit_chunkce.memory import out_of_memory
 from lit_chunkce.memory.plot import figure_class, plot_memory
 from lit_chunkce.memory.recorder import Recorder
-from lit_chunkce.memory.step import MIB, StepMemory
+from lit_chunkce.memory.step import MIB, StepMemory, keep_highest_timeline
 
 _log = logging.getLogger(__name__)
 _FIGURES = ("baseline_mib", "forward_peak_mib", "backward_peak_mib", "backward_spike_mib", "optimizer_peak_mib")
@@ -107,7 +103,8 @@ class BackwardMemoryMonitor(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         live = ("_recorder", "_snapshots")
-        return {name: value for name, value in vars(self).items() if name not in live} | {"_optimizer_hook": None}
+        kept = {name: value for name, value in without_module(self).items() if name not in live}
+        return kept | {"_optimizer_hook": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._recorder = Recorder()

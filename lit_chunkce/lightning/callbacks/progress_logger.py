@@ -21,6 +21,7 @@ from lit_chunkce.lightning.callbacks.publishing import (
     data_parallel_group,
     is_logged,
     log_step,
+    without_module,
 )
 from lit_chunkce.lightning.clipping import gradient_norm
 
@@ -47,6 +48,9 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
         self._batch_index = 0
         self._since = self._paused_at = 0.0
         self._keys: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_module(self)
 
     def state_dict(self) -> dict[str, Any]:
         # No collective, since a rank may be saving alone. The other ranks are taken to have seen as much as this one.

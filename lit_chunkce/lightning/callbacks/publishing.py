@@ -8,11 +8,11 @@ import math
 import re
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 
@@ -99,3 +99,8 @@ def log_epoch(module: LightningModule, key: str, value: Tensor, prog_bar: bool =
         key, value, prog_bar=prog_bar, on_step=False, on_epoch=True, reduce_fx="max", batch_size=1,
         add_dataloader_idx=False,
     )  # fmt: skip
+
+
+def without_module(callback: Callback) -> dict[str, Any]:
+    """A callback's state for a pickle. The Trainer lends it the module's ``log``, which would bring the whole model."""
+    return {name: value for name, value in vars(callback).items() if name not in ("log", "log_dict")}
