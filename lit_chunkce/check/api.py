@@ -65,6 +65,7 @@ def check_module(module: nn.Module, batch: Any, *, max_tokens: int | None = None
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
+        torch.autocast(weights[0].device.type, enabled=False),  # each forward turns it on; backward must not have it
         torch.compiler.set_stance("force_eager"),
         trial(module),
         _keeping_gradients(weights),

@@ -46,7 +46,7 @@ class HeadState:
         return head_settings(self.module, (bool, str, float, int, type(None))), tensors
 
 
-def head_settings(module: nn.Module, kinds: tuple[type, ...] = (bool, str, float)) -> str:
+def head_settings(module: nn.Module, kinds: tuple[type, ...]) -> str:
     """The classes of a head, and its attributes of these kinds, such as its mode and its active adapters."""
 
     def is_setting(value: Any) -> bool:
