@@ -1,6 +1,7 @@
 """``lightning check``: ``check_module`` on the model, the data and the precision that ``fit`` would have."""
 
 import itertools
+import logging
 import sys
 import traceback
 from typing import Any
@@ -50,6 +51,9 @@ def _check(config: CommandConfig) -> CheckReport:
         max_steps=0, limit_val_batches=0, callbacks=[callback], logger=False, enable_checkpointing=False,
         enable_progress_bar=False, enable_model_summary=False,
     )  # fmt: skip
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
+        lambda line: "max_steps=0" not in str(line.msg)
+    )
     trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path, weights_only=settings.weights_only)
     return callback.report
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from lit_chunkce._untraced import untraced, untraced_context, untraced_frame
 
+PLAIN_TYPE = "_plain_type"  # the attribute by which the subclass names the original class
 _OVERRIDES: ContextVar[Mapping[tuple[int, str], Any]] = ContextVar("overrides", default=MappingProxyType({}))
 _lock = threading.RLock()
 _users: Counter[int] = Counter()  # of each routed module, over all threads
@@ -75,7 +76,7 @@ class _Routed:
 @untraced
 def plain_type(module: Any) -> Any:
     """The module's class, as it is outside ``overriding``."""
-    return vars(type(module)).get("_plain_type", type(module))
+    return vars(type(module)).get(PLAIN_TYPE, type(module))
 
 
 def is_call_overridden(module: nn.Module) -> bool:
@@ -116,7 +117,7 @@ def _routed_type(module: nn.Module, names: frozenset[str]) -> Any:
     names |= vars(type(module)).get("_routed_names", frozenset())  # those that other blocks are using
     # Subclasses are kept, or torch.compile would take every call for a new model.
     if (kind, names) not in _subclasses:
-        members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "_plain_type": kind}
+        members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, PLAIN_TYPE: kind}
         members |= {"_routed_names": names, **{name: _Attribute(name) for name in names}}
         _subclasses[kind, names] = type(kind)(kind.__name__, (_Routed, kind), members)
     return _subclasses[kind, names]

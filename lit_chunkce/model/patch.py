@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from lit_chunkce.model.override import plain_type
+from lit_chunkce.model.override import PLAIN_TYPE
 
 INSTALLED = "_lit_chunkce_patches"  # a module's attribute with its patches, the innermost first
 
@@ -28,7 +28,8 @@ class Patch:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """What the patch replaces. ``inspect.signature`` follows this, and ``generate`` relies on the signature."""
-        return self.previous or getattr(plain_type(self.module), self.method).__get__(self.module)
+        kind = getattr(type(self.module), PLAIN_TYPE, type(self.module))  # unlike plain_type, this can be compiled
+        return self.previous or getattr(kind, self.method).__get__(self.module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)

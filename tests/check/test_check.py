@@ -213,7 +213,10 @@ def test_a_fault_in_the_backbone_or_in_the_head_is_named(monkeypatch):
     module, batch = lc.ChunkedLMModule(lc.GPT(toys.VOCAB, 8, 1, 1), chunk_backbone=True), packed([9, 14, 7])
     with monkeypatch.context() as patch:
         chunk_ranges = lc.backbone.chunks.chunk_ranges
-        skips_last = lambda *given: list(chunk_ranges(*given))[: -1 if torch._C._current_graph_task_id() >= 0 else None]
+
+        def skips_last(*given):
+            return list(chunk_ranges(*given))[: -1 if torch._C._current_graph_task_id() >= 0 else None]
+
         patch.setattr(lc.backbone.chunks, "chunk_ranges", skips_last)
         assert check_module(module, batch).feature == "chunk_backbone"
 
@@ -241,7 +244,9 @@ def test_a_step_of_ones_own_is_followed_to_its_first_call():
 
 
 def test_a_model_that_is_random_in_its_own_way_is_not_called_wrong():
-    noisy = lambda model, hidden: 30 * torch.from_numpy(np.random.randn(*hidden.shape)).float()
+    def noisy(model, hidden):
+        return 30 * torch.from_numpy(np.random.randn(*hidden.shape)).float()
+
     report = check_module(lc.ChunkedLMModule(Mixing(noisy)), IDS)
     assert (report.passed, report.feature) == (False, None)
     assert "from run to run" in str(report)
