@@ -12,15 +12,25 @@ from torch import nn
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._validation import check_integer
 from lit_chunkce.backbone.find_blocks import find_blocks, find_parts
-from lit_chunkce.backbone.methods import CheckpointedBlock, ChunkedPart, nothing_to_chunk, plain_copy, replacements
-from lit_chunkce.backbone.token_wise import Verdict
-from lit_chunkce.head.capture.routing import without_dropout
-from lit_chunkce.head.errors import UnsupportedModelError
-from lit_chunkce.head.find import base_model, is_under_fsdp, unwrap
+from lit_chunkce.backbone.judge import Verdict
+from lit_chunkce.backbone.methods import (
+    AfterModeChange,
+    BackbonePatch,
+    CheckpointedBlock,
+    ChunkedPart,
+    WithoutCache,
+    nothing_to_chunk,
+)
+from lit_chunkce.model.copy import copy_module
+from lit_chunkce.model.errors import UnsupportedModelError
+from lit_chunkce.model.hub_kernels import drop_hub_kernels
+from lit_chunkce.model.override import plain_type
+from lit_chunkce.model.patch import patches_in
+from lit_chunkce.model.trial import trial
+from lit_chunkce.model.wrappers import base_model, is_under_fsdp, unwrap
 from lit_chunkce.ops.sharding import is_dtensor
 
 Model = TypeVar("Model", bound=nn.Module)
-_CACHE_HOOK = "_chunk_backbone_hook"
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class BackboneInfo:
     Attributes:
         checkpointed: The blocks that are run again in backward.
         chunked: The parts that run in chunks, when a call has more tokens than one chunk.
-        whole: The parts that were tried and are left whole, each with the reason.
+        whole: The parts that are left whole, each with the reason.
     """
 
     checkpointed: tuple[str, ...]
@@ -43,8 +53,8 @@ def chunk_backbone(
 ) -> Model:
     """Checkpoint each block of a model, and run its feed-forward layers and norms a chunk of tokens at a time.
 
-    Each part is tried on a few tokens first, and one that is not token-wise is left whole. Calls without gradients,
-    ``generate`` among them, run as before.
+    The tokens are followed through each part's operations first, and a part that does not treat each token alone is
+    left whole. Calls without gradients, ``generate`` among them, run as before.
 
     Args:
         model: A transformers model, or any module that keeps its blocks in a ``ModuleList`` or a ``Sequential``.
@@ -74,23 +84,25 @@ def chunk_backbone(
             f"chunk_backbone found nothing to chunk: {type(core).__name__} has no blocks in a ModuleList or Sequential."
         )
     unchunk_backbone(core)
+    drop_hub_kernels(core)
     verdicts: dict[str, Verdict | None] = {}
     parts: list[ChunkedPart] = []
     taken: set[tuple[nn.Module, str]] = set()  # blocks and parts may be shared
     for name, module, method in (part for block in blocks for part in find_parts(*block)):
         if (module, method) not in taken:
             taken.add((module, method))
-            parts.append(ChunkedPart(name, module, method, chunk_size, verdicts))
+            parts.append(ChunkedPart(name, module, method, chunk_size, verdicts).install())
     for block, name in {block: name for name, block in reversed(blocks) if checkpoint}.items():
-        CheckpointedBlock(name, block, offload)
-    if not parts or (_try_parts_now(core, parts) and all(not v or v.reason for v in verdicts.values())):
+        CheckpointedBlock(name, block, offload).install()
+    if not parts or (_judge_parts_now(core, parts) and all(not v or v.reason for v in verdicts.values())):
         unchunk_backbone(core)
         raise nothing_to_chunk(verdicts)
-    if checkpoint:
-        in_blocks = {part for _, block in blocks for part in block.modules()}
-        for module in core.modules():
-            if module not in in_blocks and "use_cache" in inspect.signature(type(module).forward).parameters:
-                vars(module)[_CACHE_HOOK] = module.register_forward_pre_hook(_train_without_cache, with_kwargs=True)
+    in_blocks = {part for _, block in blocks for part in block.modules()}
+    for name, module in (named for named in core.named_modules() if named[1] not in in_blocks):
+        if checkpoint and "use_cache" in inspect.signature(plain_type(module).forward).parameters:
+            WithoutCache(name, module).install()
+        if plain_type(module).train is not nn.Module.train:
+            AfterModeChange(name, module, "train").install()
     return model
 
 
@@ -103,11 +115,8 @@ def unchunk_backbone(model: Model) -> Model:
     Returns:
         The same model.
     """
-    for replacement in list(replacements(model)):
-        replacement.remove()
-    for module in model.modules():
-        if (handle := vars(module).pop(_CACHE_HOOK, None)) is not None:
-            handle.remove()
+    for patch in patches_in(model, BackbonePatch):
+        patch.remove()
     return model
 
 
@@ -116,12 +125,12 @@ def backbone_info(model: nn.Module) -> BackboneInfo:
 
     Args:
         model: A model after ``chunk_backbone``, or a module that holds one. If it could not run on token ids then
-            (it was sharded, or on the meta device), its parts are tried and listed in its first training step.
+            (it was sharded, or on the meta device), its parts are judged and listed in its first training step.
 
     Returns:
         A ``BackboneInfo``.
     """
-    found = list(replacements(model))
+    found = patches_in(model, BackbonePatch)
     if not found:
         raise ValueError(f"The backbone of {type(unwrap(model)).__name__} is not chunked. Call chunk_backbone first.")
     verdicts = {part.name: part.verdicts[part.name] for part in found if isinstance(part, ChunkedPart)}
@@ -154,13 +163,12 @@ def _check_options(chunk_size: int | None = None, checkpoint: bool = True, offlo
         raise ValueError("offload=True moves the checkpoints to the host, so it needs checkpoint=True.")
 
 
-def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
-    """Run a scratch copy on a few token ids, to see each part's arguments. False if the model cannot run so."""
+def _judge_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
+    """Run a copy on a few token ids, to see each part's arguments. False if the model cannot run so."""
     parameters = list(model.parameters())
     if is_under_fsdp(model) or any(is_dtensor(p) or not has_values(p) or hasattr(p, "ds_id") for p in parameters):
         return False
-    twin = plain_copy(base_model(model))
-    vars(twin).pop("forward", None)  # chunk_head's, which points at the real model
+    twin = copy_module(base_model(model), hooks=False)
     twins = dict(zip(*(_every_module(root) for root in (base_model(model), twin)), strict=True))
 
     def judging(part: ChunkedPart, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -174,7 +182,7 @@ def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
         if (owner := twins.get(part.module)) is not None:
             setattr(owner, part.method, judging(part, getattr(owner, part.method)))
     ids = torch.ones((1, 4), dtype=torch.long, device=parameters[0].device)
-    with contextlib.suppress(Exception), torch.enable_grad(), without_dropout(twin), torch.random.fork_rng([]):
+    with contextlib.suppress(Exception), torch.enable_grad(), trial(twin, training=False):
         twin(ids)
         return True
     return False
@@ -182,17 +190,3 @@ def _try_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:
 
 def _every_module(model: nn.Module) -> list[nn.Module]:
     return [module for _, module in model.named_modules(remove_duplicate=False)]
-
-
-def _train_without_cache(
-    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    """transformers fills a key-value cache by default, which would hold every block's keys and values."""
-    has_labels = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
-    if not torch.is_grad_enabled() or not (module.training or has_labels) or kwargs.get("use_cache") is not None:
-        return None
-    if "use_cache" in list(inspect.signature(type(module).forward).parameters)[: len(args) + 1]:  # given by position
-        return None
-    if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):  # the caller's own cache
-        return None
-    return args, {**kwargs, "use_cache": False}

@@ -3,11 +3,11 @@
 1. ``_Keep`` saves the inputs, and nothing else is saved. It does so before any work, because a checkpoint around the
    block stops its recomputation at the last saved tensor: the block's last part is then not run a third time.
 2. ``_Chunks.forward`` writes each chunk's result into one output.
-3. ``_Chunks.backward`` runs each chunk again from the same random state, and sums the parameters' gradients in
-   float32. Each parameter gets one gradient, so DDP and FSDP reduce it once.
+3. ``_Chunks.backward`` replays each chunk, and sums the parameters' gradients in float32.
+   Each parameter gets one gradient, so DDP and FSDP reduce it once.
 """
 
-import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import get_device_states, set_device_states
 
-from lit_chunkce._compat.capture import has_values
-from lit_chunkce.head.find import is_under_fsdp
+from lit_chunkce.model.replay import Replay
+from lit_chunkce.model.wrappers import is_under_fsdp
+from lit_chunkce.ops.device_profile import assumed_profile
 
 
 @dataclass
@@ -88,7 +88,7 @@ class _Chunks(torch.autograd.Function):
     ) -> Tensor:
         inputs, leading = tensors[:count], shape[: min(len(shape) - 1, 2)]
         ctx.part, ctx.size, ctx.count, ctx.parameters = part, size, count, _identities(tensors[count:])
-        ctx.kept, ctx.replay, ctx.used = kept.grad_fn, _Replay(inputs[0]), lambda: None
+        ctx.kept, ctx.replay, ctx.used = kept.grad_fn, Replay(part.owner, inputs[0]), lambda: None
 
         def refuse(_: object) -> NoReturn:
             raise RuntimeError(
@@ -98,58 +98,80 @@ class _Chunks(torch.autograd.Function):
 
         output, dim = None, len(leading) - 1
         # With gradients on, a value that escapes from a chunk fails in backward instead of counting as a constant.
-        for start, length in chunk_ranges(leading.numel(), size):
-            with torch.enable_grad(), saved_tensors_hooks(lambda _: None, refuse):
-                result = part.function(*_chunk(inputs, dim, start, length, ctx.needs_input_grad[5:]))
-            if output is None:
-                output = result.new_empty((*leading, *result.shape[dim + 1 :]))
-            as_one_row(output).narrow(dim, start, length).copy_(result)
+        with ctx.replay.first_pass():
+            for start, length in chunk_ranges(leading.numel(), size):
+                with torch.enable_grad(), saved_tensors_hooks(lambda _: None, refuse):
+                    result = part.function(*_chunk(inputs, dim, start, length, ctx.needs_input_grad[5:]))
+                if output is None:
+                    output = result.new_empty((*leading, *result.shape[dim + 1 :]))
+                as_one_row(output).narrow(dim, start, length).copy_(result)
         assert output is not None
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        part, count, parameters = ctx.part, ctx.count, trainable_tensors(ctx.part.owner)
-        inputs, needed = ctx.kept.saved_tensors[:count], ctx.needs_input_grad[5:]
-        if _identities(parameters) != ctx.parameters:
-            raise RuntimeError(
-                f"The trainable parameters of {part.name} changed between forward and backward, and chunk_backbone "
-                "has to run it again. Switch adapters or swap weights after backward."
-            )
+        part, inputs = ctx.part, ctx.kept.saved_tensors[: ctx.count]
         if part.overwrite:
             if ctx.used() is inputs[0].untyped_storage():
                 raise RuntimeError(f"{part.name} cannot run backward twice under saved-tensor hooks inside its block.")
             ctx.used = weakref.ref(inputs[0].untyped_storage())
-        gradient = as_one_row(gradient)
-        dim = min(gradient.ndim, 3) - 2
-        wanted = [index for index, is_needed in enumerate(needed) if is_needed]
-        totals: list[Tensor | None] = [None] * len(needed)
-        with ctx.replay.random_state():
-            for start, length in chunk_ranges(gradient.shape[dim], ctx.size):
-                with torch.enable_grad(), ctx.replay.autocast():
-                    sources = (*_chunk(inputs, dim, start, length, needed), *parameters)
-                    result = part.function(*sources[:count])
-                if not result.requires_grad:  # frozen, behind an adapter that is switched off
-                    break
-                found = torch.autograd.grad(
-                    result, [sources[index] for index in wanted], gradient.narrow(dim, start, length), allow_unused=True
+        outside = _autocast_now(inputs[0])
+        with ctx.replay.again():
+            parameters = trainable_tensors(part.owner)
+            if _identities(parameters) != ctx.parameters:
+                raise RuntimeError(
+                    f"The trainable parameters of {part.name} changed between forward and backward, and "
+                    "chunk_backbone has to run it again. Swap weights after backward."
                 )
-                for index, piece in zip(wanted, found, strict=True):
-                    if piece is None:
-                        continue
-                    total = totals[index]
-                    if index < count:
-                        if total is None:
-                            total = inputs[index].detach() if part.overwrite else torch.zeros_like(inputs[index])
-                        total.narrow(dim, start, length).copy_(piece)
-                    elif total is None:
-                        total = piece.to(torch.promote_types(piece.dtype, torch.float32), copy=True)
-                    else:
-                        total.add_(piece)
-                    totals[index] = total
-                del result, found, piece
+            needed = ctx.needs_input_grad[5:]
+            totals = _gradients(part, ctx.size, inputs, parameters, needed, as_one_row(gradient), outside)
         return (None,) * 5 + tuple(totals)  # autograd rounds each to its parameter's dtype
+
+
+def _gradients(
+    part: TokenWise,
+    size: int,
+    inputs: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    needed: Sequence[bool],
+    gradient: Tensor,
+    outside: torch.autocast,
+) -> list[Tensor | None]:
+    """Those of the inputs, then those of the parameters. Derivatives run under the autocast ``outside`` the replay."""
+    count, dim = len(inputs), min(gradient.ndim, 3) - 2
+    wanted = [index for index, is_needed in enumerate(needed) if is_needed]
+    totals: list[Tensor | None] = [None] * len(needed)
+    for start, length in chunk_ranges(gradient.shape[dim], size):
+        with torch.enable_grad():
+            sources = (*_chunk(inputs, dim, start, length, needed), *parameters)
+            result = part.function(*sources[:count])
+        if not result.requires_grad:  # frozen, behind an adapter that is switched off
+            break
+        with outside:
+            found = torch.autograd.grad(
+                result, [sources[index] for index in wanted], gradient.narrow(dim, start, length), allow_unused=True
+            )
+        for index, piece in zip(wanted, found, strict=True):
+            if piece is None:
+                continue
+            total = totals[index]
+            if index < count:
+                if total is None:
+                    total = inputs[index].detach() if part.overwrite else torch.zeros_like(inputs[index])
+                total.narrow(dim, start, length).copy_(piece)
+            elif total is None:
+                total = piece.to(torch.promote_types(piece.dtype, torch.float32), copy=True)
+            else:
+                total.add_(piece)
+            totals[index] = total
+        del result, found, piece
+    return totals
+
+
+def _autocast_now(like: Tensor) -> torch.autocast:
+    kind = like.device.type if torch.amp.is_autocast_available(like.device.type) else "cpu"
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
 
 def _identities(parameters: Sequence[Tensor]) -> list[int | None]:
@@ -158,30 +180,11 @@ def _identities(parameters: Sequence[Tensor]) -> list[int | None]:
 
 def chunk_ranges(tokens: int, size: int) -> Iterator[tuple[int, int]]:
     """(start, length) of each chunk."""
-    return ((start, min(size, tokens - start)) for start in range(0, tokens, size))
+    ranges = ((start, min(size, tokens - start)) for start in range(0, tokens, size))
+    return itertools.islice(ranges, profile.most_chunks) if (profile := assumed_profile()) else ranges
 
 
 def _chunk(inputs: Sequence[Tensor], dim: int, start: int, length: int, needed: Sequence[bool]) -> list[Tensor]:
     pieces = (whole.detach().narrow(dim, start, length) for whole in inputs)
     # A view of the leaf, since the hooks of torch's ModuleTracker cannot take a leaf under autograd.grad.
     return [piece.requires_grad_(need).view_as(piece) for piece, need in zip(pieces, needed, strict=False)]
-
-
-class _Replay:
-    """The random state and the autocast mode of a forward."""
-
-    def __init__(self, hidden: Tensor) -> None:
-        self.device_type = kind = "cpu" if hidden.is_meta else hidden.device.type
-        self.cpu_state = torch.get_rng_state()
-        self.devices, self.states = get_device_states(hidden) if has_values(hidden) else ([], [])
-        self.dtype, self.enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device_type, self.dtype, self.enabled)
-
-    @contextlib.contextmanager
-    def random_state(self) -> Iterator[None]:
-        with torch.random.fork_rng(self.devices, device_type=self.device_type):
-            torch.set_rng_state(self.cpu_state)
-            set_device_states(self.devices, self.states, device_type=self.device_type)
-            yield

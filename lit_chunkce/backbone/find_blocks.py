@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lit_chunkce.head.find import unwrap
+from lit_chunkce.model.wrappers import unwrap
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _HEADS = ("lm_head", "head")

@@ -1,31 +1,34 @@
-"""What ``chunk_backbone`` puts in place of a block's forward, and of a part's.
-
-Both are objects on the module's instance, so the class and the state_dict stay as they are, and a copy or a pickle
-points at itself. They sit inside the module's hooks, so FSDP gathers and reduces as often as it did before.
-"""
+"""The patches that ``chunk_backbone`` installs: on each block, on each part, and on a model that fills a cache."""
 
 import contextlib
 import inspect
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu
-from torch.utils.checkpoint import checkpoint
 
-from lit_chunkce._compat.capture import has_values
-from lit_chunkce._compat.modules import has_gradient_hooks, scratch_copy
+from lit_chunkce._compat.capture import is_fsdp_unit
+from lit_chunkce._compat.hooks import has_gradient_hooks
 from lit_chunkce._untraced import untraced
-from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape, trainable_tensors
-from lit_chunkce.backbone.token_wise import Verdict, try_part
-from lit_chunkce.head.errors import UnsupportedModelError
-from lit_chunkce.head.find import is_fsdp_unit, is_under_fsdp
+from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape
+from lit_chunkce.backbone.hooks import HookChangesValues, watching_hooks
+from lit_chunkce.backbone.judge import Verdict, judge, settings_of
+from lit_chunkce.model.copy import copy_module
+from lit_chunkce.model.errors import UnsupportedModelError
+from lit_chunkce.model.flow import is_following
+from lit_chunkce.model.override import plain_type
+from lit_chunkce.model.patch import Patch, renew_patches
+from lit_chunkce.model.replay import checkpoint
+from lit_chunkce.model.wrappers import is_under_fsdp
+from lit_chunkce.ops.device_profile import assumed_profile, planned_device
 from lit_chunkce.ops.sharding import is_dtensor
 
+_MOST_ANALYSES = 16  # of one part
 _running = threading.local()
 
 
@@ -42,77 +45,73 @@ def _inside(what: str) -> Iterator[None]:
 
 def smallest_chunk(device: torch.device) -> int:
     """Fewer tokens than this would leave the device's matmuls short of work."""
-    return 128 if device.type == "cpu" else 2048
+    return 128 if planned_device(device).type == "cpu" else 2048
 
 
 def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Keeps what autograd saves in pinned host memory."""
-    if device.type in ("cpu", "meta"):
+    if (profile := assumed_profile()) is not None:
+        return profile.offloading()
+    if device.type in ("cpu", "meta", "mps"):  # Apple's GPUs share the host's memory
         return contextlib.nullcontext()
     return save_on_cpu(pin_memory=True, device_type=device.type)
 
 
-class Replacement:
-    """Stands in for ``module.<method>``. ``name`` is its dotted name in the model."""
+class BackbonePatch(Patch):
+    """Acts only on calls with gradients. ``name`` is its dotted name in the model."""
 
-    def __init__(self, name: str, module: nn.Module, method: str) -> None:
-        self.name, self.module, self.method = name, module, method
-        self.previous: Callable[..., Any] | None = vars(module).get(method)
-        vars(module)[method] = self
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """What it replaced. ``inspect.signature`` follows this."""
-        return self.previous or getattr(type(self.module), self.method).__get__(self.module)
-
-    def remove(self) -> None:
-        del vars(self.module)[self.method]
-        if self.previous is not None:
-            vars(self.module)[self.method] = self.previous
-
-
-def replacements(module: nn.Module) -> Iterator[Replacement]:
-    """Those in ``module`` and below it. Of two on one method, the outer comes first."""
-    for part in module.modules():
-        for method, value in list(vars(part).items()):
-            while isinstance(value, Replacement) and value.method == method:
-                yield value
-                value = value.previous
-
-
-def plain_copy(module: nn.Module) -> nn.Module:
-    """A scratch copy of ``module`` as it was before ``chunk_backbone``."""
-    twin = scratch_copy(module)
-    for part in twin.modules():
-        for method, value in list(vars(part).items()):
-            if isinstance(value, Replacement):
-                while isinstance(value, Replacement):
-                    value = value.previous
-                del vars(part)[method]
-                if value is not None:  # another library's patch
-                    vars(part)[method] = value.__func__.__get__(part) if inspect.ismethod(value) else value
-    return twin
-
-
-class CheckpointedBlock(Replacement):
-    """Saves only the block's input, and runs the block again in backward."""
-
-    def __init__(self, name: str, module: nn.Module, offload: bool) -> None:
-        super().__init__(name, module, "forward")
-        self.offload = offload
+    def __init__(self, name: str, module: nn.Module, method: str = "forward") -> None:
+        super().__init__(module, method)
+        self.name = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not self.active or not torch.is_grad_enabled() or is_following():
             return self.__wrapped__(*args, **kwargs)
-        return self._checkpointed(args, kwargs)
+        return self.with_gradients(args, kwargs)
+
+    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class WithoutCache(BackbonePatch):
+    """transformers fills a key-value cache by default, which would hold every block's keys and values."""
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        super().__init__(name, module)
+        self.place = list(inspect.signature(plain_type(module).forward).parameters).index("use_cache") - 1
+
+    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        has_labels = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
+        is_chosen = kwargs.get("use_cache") is not None or len(args) > self.place or _has_cache(args, kwargs)
+        if (self.module.training or has_labels) and not is_chosen:
+            kwargs = {**kwargs, "use_cache": False}
+        return self.__wrapped__(*args, **kwargs)
+
+
+class AfterModeChange(BackbonePatch):
+    """Stands in for ``train``, in which transformers' kernels assign to the layers' ``forward``."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        renew_patches(self.module, BackbonePatch)
+        return result
+
+
+class CheckpointedBlock(BackbonePatch):
+    """Saves only the block's input, and replays the block in backward."""
+
+    def __init__(self, name: str, module: nn.Module, offload: bool) -> None:
+        super().__init__(name, module)
+        self.offload = offload
 
     @untraced
-    def _checkpointed(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        renew_patches(self.module, ChunkedPart)
         forward, values = self.__wrapped__, [*args, *kwargs.values()]
         place = next((index for index, value in enumerate(values) if isinstance(value, Tensor)), None)
         if place is None or _has_borrowed_weights(self.module):
             return forward(*args, **kwargs)
-        if any(hasattr(value, "get_seq_length") for value in values):  # a second run would extend the cache again
+        if _has_cache(args, kwargs):  # a second run would extend the cache again
             warnings.warn(
                 "chunk_backbone cannot checkpoint a call that fills a key-value cache. Pass use_cache=False to train, "
                 "or use torch.no_grad() to generate.",
@@ -130,38 +129,36 @@ class CheckpointedBlock(Replacement):
                 return forward(*given[:count], **dict(zip(names, given[count:], strict=True)))
 
         with offloading(hidden.device) if self.offload else contextlib.nullcontext():
-            return checkpoint(run, hidden, use_reentrant=False)
+            return checkpoint(self.module, run, hidden)
 
 
-class ChunkedPart(Replacement):
-    """Runs a part in chunks if a trial shows that it is token-wise, and whole otherwise."""
+class ChunkedPart(BackbonePatch):
+    """Runs a part in chunks if it is token-wise, and whole otherwise.
+
+    Attributes:
+        verdicts: The last one for each part of the model, by name. All the model's parts share it.
+        known: This part's verdicts, by the settings that it had.
+    """
 
     def __init__(
         self, name: str, module: nn.Module, method: str, chunk_size: int | None, verdicts: dict[str, Verdict | None]
     ) -> None:
         super().__init__(name, module, method)
-        self.chunk_size, self.verdicts = chunk_size, verdicts  # of all the model's parts
-        self.judged: object = None  # what the part was made of at its trial
+        self.chunk_size, self.verdicts = chunk_size, verdicts
+        self.known: dict[Hashable, Verdict] = {}
         verdicts[name] = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
-        return self._chunked(args, kwargs)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"known": {}}
 
     @untraced
-    def _chunked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward, inside = self.__wrapped__, getattr(_running, "inside", None)
         if inside == "chunk":  # a part of a part
             return forward(*args, **kwargs)
         verdict = self.judge(args, kwargs)
         if verdict.reason is not None:
-            if all(other is not None and other.reason is not None for other in self.verdicts.values()):
-                if not any(other and other.is_for_now for other in self.verdicts.values()):
-                    raise nothing_to_chunk(self.verdicts)
-                warnings.warn(
-                    "chunk_backbone runs every part whole in this call. backbone_info says why.", stacklevel=1
-                )
+            self._check_that_some_part_is_chunked()
             return forward(*args, **kwargs)
         inputs = _tensors(args, kwargs)
         tokens = token_shape(inputs[0]).numel()
@@ -179,29 +176,36 @@ class ChunkedPart(Replacement):
 
         # The step's peak is in a feed-forward layer's backward. For a norm, the copy would cost what it saves.
         copy = verdict.growth > 4
-        return in_chunks(
-            TokenWise(self.name, function, self.module, copy, copy and inside == "checkpoint"), inputs, size
-        )
+        part = TokenWise(self.name, function, self.module, copy, copy and inside == "checkpoint")
+        with contextlib.suppress(HookChangesValues), watching_hooks(list(self.module.modules())[1:]):
+            return in_chunks(part, inputs, size)
+        self.verdicts[self.name] = Verdict("a hook inside it changes what it computes", is_for_now=True)
+        return forward(*args, **kwargs)
 
     def judge(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
-        """The verdict for this call. The trial is repeated if the part has changed, as it does with new adapters."""
-        inputs, parts = _tensors(args, kwargs), list(self.module.modules())
-        arguments = _unfit_arguments(args, kwargs)
-        if (reason := arguments or _unfit_parameters(self.module, parts)) is not None:
-            unfit = Verdict(reason, is_for_now=arguments is None)
-            self.verdicts[self.name], self.judged = unfit, None
-            return unfit
-        state = (
-            [type(part).__name__ for part in parts],
-            [tuple(tensor.shape) for tensor in trainable_tensors(self.module)],
-            [(hidden.ndim, hidden.device.type, has_values(hidden)) for hidden in inputs],
-        )
-        verdict = self.verdicts[self.name]
-        if verdict is None or self.judged != state:
-            twin = plain_copy(self.module)
-            verdict = try_part(twin, _on_tensors(getattr(twin, self.method), args, kwargs), inputs)
-            self.verdicts[self.name], self.judged = verdict, state
+        """The verdict for this call. The analysis runs once for each setting of the part, such as its adapters."""
+        parts, arguments = list(self.module.modules()), _unfit_arguments(args, kwargs)
+        reason = arguments or _unfit_parameters(self.module, parts)
+        verdict = self._analysed(parts, args, kwargs) if reason is None else Verdict(reason, is_for_now=not arguments)
+        self.verdicts[self.name] = verdict
         return verdict
+
+    def _analysed(self, parts: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+        given = [(x.ndim, x.shape[-1]) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
+        settings = settings_of(parts), *given, *kwargs
+        if settings not in self.known:
+            if len(self.known) >= _MOST_ANALYSES:
+                return Verdict("its settings keep changing", is_for_now=True)
+            copy = copy_module(self.module, hooks=False)
+            method = _on_tensors(getattr(copy, self.method), args, kwargs)
+            self.known[settings] = judge(copy, method, _tensors(args, kwargs))
+        return self.known[settings]
+
+    def _check_that_some_part_is_chunked(self) -> None:
+        if all(other is not None and other.reason is not None for other in self.verdicts.values()):
+            if not any(other and other.is_for_now for other in self.verdicts.values()):
+                raise nothing_to_chunk(self.verdicts)
+            warnings.warn("chunk_backbone runs every part whole in this call. backbone_info says why.", stacklevel=1)
 
 
 def nothing_to_chunk(verdicts: dict[str, Verdict | None]) -> UnsupportedModelError:
@@ -209,6 +213,10 @@ def nothing_to_chunk(verdicts: dict[str, Verdict | None]) -> UnsupportedModelErr
     return UnsupportedModelError(
         f"chunk_backbone found nothing to chunk: no block has a token-wise submodule or method.{reasons}"
     )
+
+
+def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -252,6 +260,6 @@ def _unfit_parameters(module: nn.Module, parts: list[nn.Module]) -> str | None:
         return "it is sharded inside, so each chunk would communicate"
     if _has_borrowed_weights(module):
         return "its parameters are swapped in for the call"
-    if any(map(has_gradient_hooks, parameters)):
-        return "a hook on a parameter would see each chunk's gradient"
+    if any(map(has_gradient_hooks, (*parameters, *parts[1:]))):
+        return "a hook would see each chunk's gradient"
     return None

@@ -164,14 +164,15 @@ class Odd(nn.Module):
         y = self.inner(x.mul_(2) if self.how == "writes to its input" else x)
         if self.how == "keeps a loss":
             self.extra.append(y.square().mean())
-        self.calls += self.how == "counts"
+        if self.how == "counts":
+            self.calls += 1
         match self.how:
             case "mixes behind zeros":
                 y = y + F.pad(y, (0, 0, 1, -1))
             case "knows positions":
                 y = y + torch.arange(y.shape[1])[:, None]
             case "drops rows" if self.training:
-                y = y * torch.rand(len(y), 1, 1)
+                y = y * torch.rand(y.shape[0], 1, 1)
             case "borrows a weight":
                 y = y * BORROWED
         return self.out(y)
@@ -185,7 +186,7 @@ BORROWED = torch.ones(8, requires_grad=True)
     [
         ("mixes behind zeros", "mixes tokens"), ("knows positions", "on positions"), ("keeps a loss", "stores"),
         ("counts", "stores"), ("drops rows", "share random draws"), ("borrows a weight", "not its parameters"),
-        ("writes to its input", "fails on"),
+        ("writes to its input", "stores"),
     ],
 )  # fmt: skip
 def test_what_is_not_token_wise_is_left_whole(how, reason):
@@ -230,7 +231,6 @@ def test_meta_weights_are_tried_in_the_first_step():
 
 def test_offload_moves_one_tensor_a_block(monkeypatch):
     moved = []
-    assert isinstance(methods.offloading(torch.device("cuda")), torch.autograd.graph.save_on_cpu)
     plain = tiny("llama")
     model = chunked_copy(plain, offload=True)
     assert_same(model, plain)

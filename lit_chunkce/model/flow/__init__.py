@@ -11,6 +11,15 @@ start at zero, and for rows far longer than the one that is followed.
 
 from lit_chunkce.model.flow.findings import Finding
 from lit_chunkce.model.flow.follow import attention_stand_in, follow_tokens, trace_width
+from lit_chunkce.model.flow.operation import tensors_in
 from lit_chunkce.model.flow.tracer import is_following, not_followed
 
-__all__ = ["Finding", "attention_stand_in", "follow_tokens", "is_following", "not_followed", "trace_width"]
+__all__ = [
+    "Finding",
+    "attention_stand_in",
+    "follow_tokens",
+    "is_following",
+    "not_followed",
+    "tensors_in",
+    "trace_width",
+]

@@ -37,6 +37,7 @@ class Finding:
         target: What it reaches: the "result" or its gradient, the "extras" that were returned beside it, "state" that
             outlives the call, or the course of the "python" code.
         module: The dotted name of the module that was running when it first happened.
+        library: The Python module that holds ``code``.
         sources: The names of the inputs that the operation's arguments derive from, and "weights".
         is_bookkeeping: It only says where tokens are or how many, as a router's sorting does, so it does no harm as
             long as it only serves as an index.
@@ -47,6 +48,7 @@ class Finding:
     code: str
     target: Target = "result"
     module: str = field(default="", compare=False)
+    library: str = field(default="", compare=False)
     sources: frozenset[str] = field(default=frozenset(), compare=False)
     is_bookkeeping: bool = False
 
@@ -62,10 +64,10 @@ def _frames() -> Iterator[tuple[FrameType, str]]:
         frame = frame.f_back
 
 
-def running_code() -> str:
-    """The innermost line that is the model's own."""
-    frame = next(frame for frame, library in _frames() if not library.startswith(_MACHINERY))
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+def running_code() -> tuple[str, str]:
+    """The innermost line that is the model's own, and its Python module."""
+    frame, library = next(found for found in _frames() if not found[1].startswith(_MACHINERY))
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}", library[:-1]
 
 
 def running_module(names: Mapping[int, str]) -> str:

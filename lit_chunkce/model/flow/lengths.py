@@ -15,6 +15,7 @@ Role = Literal["size", "count", "other"]
 
 
 class Observer(Protocol):
+    tokens: int
     shortest: int
 
     def is_token_size(self, size: int) -> bool: ...
@@ -111,7 +112,8 @@ def _comparison(name: str) -> Callable[[Length, Any], Any]:
             is_settled = value == self.value and is_length(other) and self.role == other.role == "size"
         else:
             is_same_size = value == self.value and observer.is_token_size(value)
-            is_settled = is_same_size or (value <= observer.shortest and compare(observer.shortest, value) == outcome)
+            least = observer.shortest * (1 if self.value % observer.tokens else self.value // observer.tokens)
+            is_settled = is_same_size or (value <= least and compare(least, value) == outcome)
         return outcome if is_settled else observer.branch(outcome)
 
     return method

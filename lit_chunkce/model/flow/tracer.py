@@ -94,9 +94,9 @@ class Tracer(TorchFunctionMode):
             self._is_paused = before
 
     def finding(self, kind: Kind, what: str, sources: frozenset[str] = _NO_SOURCES) -> Finding:
-        code, module = running_code(), running_module(self.names)
+        (code, library), module = running_code(), running_module(self.names)
         self.order.setdefault((kind, what, code), len(self.order))
-        return Finding(kind, what, code, module=module, sources=sources - {CHOICE, COUNT})
+        return Finding(kind, what, code, module=module, library=library, sources=sources - {CHOICE, COUNT})
 
     def report(self, target: Target, *findings: Finding) -> None:
         self.found |= {replace(finding, target=target, is_bookkeeping=False): None for finding in findings}
