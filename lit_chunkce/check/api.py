@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._validation import check_integer
 from lit_chunkce.backbone.api import unchunk_backbone
-from lit_chunkce.backbone.methods import ChunkedPart, replacements
+from lit_chunkce.backbone.methods import ChunkedPart
 from lit_chunkce.check.compare import CannotCompare, Sides
 from lit_chunkce.check.conditions import is_half_precision, working_copy
 from lit_chunkce.check.objective import Objective, step_objective
@@ -20,6 +20,7 @@ from lit_chunkce.check.report import CheckReport, Comparison
 from lit_chunkce.check.rows import Rows, as_dict
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.model.patch import patches_in
 from lit_chunkce.model.trial import trial
 from lit_chunkce.model.wrappers import base_model, is_under_fsdp, unwrap
 from lit_chunkce.ops.sharding import is_dtensor
@@ -162,8 +163,8 @@ def _compare(sides: Sides, name: str, rows: Rows) -> Comparison:
     # A batch that fits into one chunk would leave the chunks untried.
     tokens = rows.targets.numel()
     size = max(max((document.length for document in rows.documents), default=tokens) // 2, tokens // 32, 1)
-    for part in replacements(sides.module):
-        if isinstance(part, ChunkedPart) and tokens <= (part.chunk_size or _MOST_TOKENS):
+    for part in patches_in(sides.module, ChunkedPart):
+        if tokens <= (part.chunk_size or _MOST_TOKENS):
             part.chunk_size = size
     return sides.compare(name, rows)
 
@@ -190,7 +191,7 @@ def _find_cause(sides: Sides, rows: Rows) -> tuple[str, list[Comparison], str]:
             return evidence[-1].passed
         return False
 
-    if any(replacements(sides.module)):
+    if patches_in(sides.module, ChunkedPart):
         unchunk_backbone(sides.module)
         if agrees("without chunk_backbone", rows):
             return "chunk_backbone", evidence, "The difference goes away without chunk_backbone. Train without it."
@@ -214,14 +215,11 @@ def _description(rows: Rows) -> str:
 
 
 def _tokens_that_fit(module: nn.Module, device: torch.device) -> int:
-    """An estimate: each matrix keeps its input and its output for backward, about twice over, in float32."""
-    per_token = sum(
-        8 * weight.numel() // min(weight.shape) + 8 * min(weight.shape)
-        for weight in module.parameters()
-        if weight.ndim == 2 and weight.numel()
-    )
+    """An estimate: each matrix keeps its input and output twice in float32, and the logits thrice in float64."""
+    shapes = [weight.shape for weight in module.parameters() if weight.ndim > 1] or [torch.Size([1, 1])]
+    per_token = sum(8 * sum(shape[-2:]) for shape in shapes) + 24 * max(map(max, shapes))
     room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _HOST_BYTES
-    return min(max(room // max(per_token, 1) // 64 * 64, 64), _MOST_TOKENS)
+    return min(max(room // per_token // 64 * 64, 64), _MOST_TOKENS)
 
 
 def _autocast_dtype(module: nn.Module, device: torch.device) -> torch.dtype | None:

@@ -52,7 +52,8 @@ class PlainLoss:
         counts = sample.weights.flatten() != 0
         targets, weights = sample.targets.flatten()[counts], sample.weights.flatten()[counts]
         z = logits.reshape(len(counts), logits.shape[-1])[counts, : options.vocab_size]
-        z = z.to(torch.promote_types(z.dtype, torch.float32)) * options.logit_scale
+        # In float32, the softmax's own rounding moves some of a real model's gradients by nearly 1e-3.
+        z = z.to(torch.float32 if z.is_mps else torch.float64) * options.logit_scale
         z = (options.softcap * torch.tanh(z / options.softcap) if options.softcap else z) / self.temperature
         z = z if self.banned is None else z.masked_fill(self.banned[: z.shape[-1]], -torch.inf)
         by_class = (
