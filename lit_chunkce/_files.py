@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ _SCRATCH = re.compile(r"\..+\.partial-(?P<process>\d{1,9})(?:-(?P<host>.+))?")
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
     """A hidden name beside ``path``, which is removed afterwards. An error in writing names ``path``."""
-    scratch = beside(path, f"partial-{os.getpid()}-{socket.gethostname()}")
+    scratch = scratch_name(path)
     with naming_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(path.parent)
@@ -82,17 +83,22 @@ def naming_errors(path: object) -> Iterator[None]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Remove what this machine's killed processes were writing there. Another machine's may still be running."""
+    """Remove what killed processes were writing there. Another machine's is taken for killed after a day."""
     with suppress(OSError):  # the folder may be read-only
         for entry in folder.glob(".*.partial-*"):
-            name = _SCRATCH.fullmatch(entry.name)
-            if name and name["host"] in (None, socket.gethostname()) and _has_ended(int(name["process"])):
-                remove(entry)
+            if name := _SCRATCH.fullmatch(entry.name):
+                has_ended = name["host"] in (None, socket.gethostname()) and _has_ended(int(name["process"]))
+                if has_ended or time.time() - entry.stat().st_mtime > 24 * 3600:
+                    remove(entry)
 
 
 def flush_to_disk(file: Path) -> None:
     with open(file, "rb+") as opened:
         os.fsync(opened.fileno())
+
+
+def scratch_name(path: Path) -> Path:
+    return beside(path, f"partial-{os.getpid()}-{socket.gethostname()}")
 
 
 def beside(path: Path, suffix: str) -> Path:

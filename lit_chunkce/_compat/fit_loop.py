@@ -3,6 +3,7 @@
 The loop runs in this order. ``fit_loop`` counts the epochs, and its ``epoch_loop`` the batches.
 
     fit_loop.run
+        fit_loop.setup_data               makes the loaders, and opens them
         fit_loop.on_run_start             on_train_start
         for each epoch:                   on_train_epoch_start, then iter(loader)
             for each batch:
@@ -11,22 +12,25 @@ The loop runs in this order. ``fit_loop`` counts the epochs, and its ``epoch_loo
             fit_loop.on_advance_end       on_train_epoch_end, plateau schedulers
 """
 
-import copy
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from lightning.fabric.utilities import data as fabric_data
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lit_chunkce._compat import private
 
+BEFORE_LOADERS_OPEN = "_load_combined_loader_states"  # the last method that setup_data calls before it opens them
 _FEATURE = "Exact resuming"
 _NEEDED = (
     *(f"fit_loop.{name}" for name in (
         "run", "on_run_start", "on_advance_end", "on_run_end", "setup_data", "on_iteration_done", "epoch_progress",
         "_data_fetcher", "_combined_loader", "_combined_loader_states_to_load", "_last_train_dl_reload_epoch",
+        BEFORE_LOADERS_OPEN,
     )),
     *(f"fit_loop.epoch_loop.{name}" for name in (
         "advance", "on_advance_end", "done", "update_lr_schedulers", "batch_progress", "val_loop",
@@ -47,17 +51,10 @@ class Counters:
     epoch_is_read: bool = False
 
 
-@dataclass
-class LoaderState:
-    """The states of the stateful training loaders, once ``fetched`` batches of the epoch had left them."""
-
-    states: list[dict[str, Any]]
-    fetched: int
-
-
 def check_fit_loop(trainer: Trainer) -> None:
     """Raises a RuntimeError if this Lightning lacks a name that the functions below use."""
     private(fabric_data, "_set_sampler_epoch", _FEATURE)
+    private(CombinedLoader([]), "_flattened", _FEATURE)
     for path in _NEEDED:
         private(trainer, path, _FEATURE)
 
@@ -98,56 +95,50 @@ def write_counters(trainer: Trainer, counters: Counters, inside_epoch: bool) -> 
         loop.on_iteration_done()
 
 
-def saved_progress(checkpoint: dict[str, Any]) -> tuple[Counters, LoaderState, set[str]]:
-    """What Lightning itself stored of the loop, and which of "epoch", "batch" and "batch hooks" were unfinished."""
-    loop = checkpoint["loops"]["fit_loop"]
-    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
-    current = batches["current"]
-    counters = Counters(
-        epochs["started"], current["processed"], batches["total"]["processed"],
-        loop["epoch_loop.state_dict"].get("_batches_that_stepped", 0),
-        batches["is_last_batch"] and current["ready"] == current["processed"],
-    )  # fmt: skip
-    unfinished = {
-        "epoch": epochs["processed"] < epochs["started"],
-        "batch": current["processed"] < current["ready"],
-        "batch hooks": current["completed"] < current["processed"],
-    }
-    loader = LoaderState(loop["state_dict"].get("combined_loader", []), current["processed"])
-    return counters, loader, {name for name, is_so in unfinished.items() if is_so}
-
-
 def train_loaders(trainer: Trainer) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else combined.flattened
 
 
-def is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+def read_through(trainer: Trainer, stand_ins: list[Any]) -> None:
+    """Make the loop read these in place of its loaders. The public setter would also show them to the user."""
+    assert trainer.fit_loop._combined_loader is not None
+    trainer.fit_loop._combined_loader._flattened = stand_ins
 
 
-def loader_state(trainer: Trainer, delivered: int) -> LoaderState:
-    """Lightning reads one batch ahead of a loader that has no length, so ``fetched`` can exceed ``delivered``."""
-    states = [copy.deepcopy(loader.state_dict()) for loader in train_loaders(trainer) if is_stateful(loader)]
-    return LoaderState(states, delivered + len(getattr(trainer.fit_loop._data_fetcher, "batches", ())))
+def close_loaders(trainer: Trainer, loaders: list[Any]) -> None:
+    """Put the loaders back, and end their workers."""
+    combined = trainer.fit_loop._combined_loader
+    assert combined is not None
+    combined.flattened = loaders
+    CombinedLoader([loader for loader in loaders if isinstance(loader, DataLoader)]).reset()
 
 
-def seek_loader(trainer: Trainer, state: LoaderState | None, delivered: int) -> None:
-    """Open the training loader after ``delivered`` batches. Without a state it starts at its first batch."""
-    fetcher, loaders = trainer.fit_loop._data_fetcher, train_loaders(trainer)
-    assert fetcher is not None
-    stateful = [loader for loader in loaders if is_stateful(loader)]
-    for loader in loaders:
+def reads_ahead(trainer: Trainer) -> bool:
+    """Whether the loop fetches one batch ahead, to find the end of loaders that have no length."""
+    fetcher = trainer.fit_loop._data_fetcher
+    return fetcher is not None and fetcher.length is None and hasattr(fetcher, "batches")
+
+
+def set_sampler_epochs(trainer: Trainer) -> None:
+    for loader in train_loaders(trainer):
         fabric_data._set_sampler_epoch(loader, trainer.current_epoch)
-    for loader, saved in zip(stateful, state.states if state else (), strict=False):
-        loader.load_state_dict(copy.deepcopy(saved))
-    start = state.fetched if state else delivered
+
+
+def reopen_loaders(trainer: Trainer, done: int) -> None:
+    """Open the loaders again, with ``done`` batches of the epoch counted as fetched."""
+    fetcher = trainer.fit_loop._data_fetcher
+    assert fetcher is not None
     iter(fetcher)
-    fetcher.fetched += start
-    for _ in range(start, delivered):
-        next(fetcher, None)
-    if fetcher.length is not None and delivered >= fetcher.length:  # also if the data has become shorter
-        fetcher.done = trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+    fetcher.fetched += done
+    fetcher.done |= fetcher.length is not None and done >= fetcher.length
+
+
+def set_batches_done(trainer: Trainer, done: int) -> None:
+    progress, fetcher = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop._data_fetcher
+    progress.current.reset()
+    progress.current.increment_by(done)
+    progress.is_last_batch = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", ())
 
 
 def loader_epoch(trainer: Trainer) -> float:
@@ -168,12 +159,16 @@ def latest_metrics(trainer: Trainer) -> dict[str, Tensor]:
     return trainer._logger_connector._callback_metrics
 
 
-def finish_epoch(trainer: Trainer, validation_is_next: bool) -> None:
+def finish_batch(trainer: Trainer) -> None:
+    """Run what follows the latest batch: a validation if it is due."""
+    assert trainer.fit_loop._data_fetcher is not None
+    trainer.fit_loop.epoch_loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def finish_epoch(trainer: Trainer) -> None:
     """Run the rest of the current epoch, and its end."""
     epoch_loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
     assert fetcher is not None
-    if validation_is_next:
-        epoch_loop.on_advance_end(fetcher)
     with suppress(StopIteration):
         while not epoch_loop.done:
             epoch_loop.advance(fetcher)
@@ -192,3 +187,8 @@ def close_epoch(trainer: Trainer, step_schedulers: bool) -> None:
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     """Whether the buffer is in ``state_dict``, which cannot be called here: under FSDP it gathers the weights."""
     return buffer_name not in getattr(module, "_non_persistent_buffers_set", ())
+
+
+def write_count(tensor: Tensor) -> int:
+    """It grows with each write in place, except those through ``.data``."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -22,7 +22,7 @@ def signal_methods(trainer: Trainer) -> dict[str, Method]:
     }
     if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
         paths["broadcast"] = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
-    for path in (*paths.values(), "_signal_connector._original_handlers"):
+    for path in (*paths.values(), "_signal_connector._original_handlers", "_accelerator_connector.cluster_environment"):
         private(trainer, path, _FEATURE)
     split = {job: path.rpartition(".") for job, path in paths.items()}
     return {job: (private(trainer, owner, _FEATURE), name) for job, (owner, _, name) in split.items()}
@@ -38,6 +38,11 @@ def keep_own_handlers(trainer: Trainer, install_handlers: Callable[[], None]) ->
     signal.signal(signal.SIGTERM, ours)
     for number in (signal.SIGTERM, signal.SIGINT):
         trainer._signal_connector._original_handlers.pop(number, None)
+
+
+def requeues(trainer: Trainer) -> bool:
+    """Whether Lightning answers SLURM's requeue signal."""
+    return bool(getattr(trainer._accelerator_connector.cluster_environment, "auto_requeue", False))
 
 
 def requeue(trainer: Trainer, number: int) -> None:

@@ -1,6 +1,6 @@
 """The versions of what users store. Whatever an earlier version wrote must still open: see tests/stored."""
 
-CHECKPOINT_VERSION = 2  # 2 says where to resume, and may leave out a LoRA's base
+CHECKPOINT_VERSION = 3  # see checkpoints.py
 DATA_STATE_VERSION = 1  # the data module's progress, inside a checkpoint
 CONFIG_VERSION = 1
 CACHE_VERSION = 2  # raise it when the files' layout changes, or the tokens that the same input gives

@@ -18,16 +18,17 @@ from lit_chunkce._stored.formats import CHECKPOINT_VERSION, check_version
 from lit_chunkce._validation import check_number
 from lit_chunkce.backbone import api as backbone
 from lit_chunkce.head.find import HeadLike, head_paths
-from lit_chunkce.lightning.callbacks.coarse_weights import CoarseWeightsWarning
+from lit_chunkce.lightning.callbacks.early_zero_grad import EarlyZeroGrad
 from lit_chunkce.lightning.callbacks.metrics_logger import Metrics, named_metrics
 from lit_chunkce.lightning.callbacks.module_logger import ModuleLogger
 from lit_chunkce.lightning.clipping import clip_across_meshes, clips_by_norm_itself
-from lit_chunkce.lightning.guest import MODULE_CALLBACKS
 from lit_chunkce.lightning.hyperparameters import save_plain_arguments
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
-from lit_chunkce.lightning.optimizer import Schedule, decay_groups
+from lit_chunkce.lightning.optimizer import DEFAULTS, Schedule, apply_settings, compensated, decay_groups, set_option
 from lit_chunkce.lightning.record import LoggedMetrics, StepRecord
 from lit_chunkce.lightning.resuming.frozen_base import drop_frozen_base, restore_frozen_base
+from lit_chunkce.lightning.resuming.settings import CurrentSettings
+from lit_chunkce.lightning.resuming.stopping import RecentCheckpoint
 from lit_chunkce.lightning.resuming.storage import check_checkpoint
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
@@ -49,17 +50,19 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         metrics: Metrics to log besides loss, perplexity, accuracy and bits per byte.
         global_mean: Weight all tokens equally across micro-batches and ranks.
         label_argument: For a plain model with its own loss, the parameter that receives its targets.
-        learning_rate: The peak learning rate of AdamW.
+        learning_rate: The peak learning rate. By default 3e-4, or the rate that ``optimizer`` has.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         schedule: "cosine", "linear" or "constant", after the warm-up.
         warmup_steps: By default a twentieth of the run, and at most 100.
         min_lr_ratio: Where the decay ends, as a share of the peak.
-        optimizer: Makes another optimizer from the parameters, in place of AdamW.
+        optimizer: Makes another optimizer from the parameters, in place of AdamW. It gets ``learning_rate``,
+            ``weight_decay`` and ``betas`` if you set them.
         lr_scheduler: Makes another schedule from the optimizer. It steps with every optimizer step.
         chunk_backbone: Checkpoint the blocks, and run their feed-forward parts in chunks. A dict holds the options of
             the function of that name.
         attend_across_documents: Let the documents of a packed row see each other.
+        exact_resume: Stop on a signal, write checkpoints safely and resume exactly. False leaves these to Lightning.
         loss_options: As in LossOptions.
 
     Example:
@@ -69,6 +72,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
     """
 
     _pending_backbone: Mapping[str, Any] | None = None  # for a subclass, whose layers come after this constructor
+    _given_rate: float | None = None
 
     def __init__(
         self,
@@ -81,7 +85,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         metrics: Metrics | None = None,
         global_mean: bool = True,
         label_argument: str | None = None,
-        learning_rate: float = 3e-4,
+        learning_rate: float | None = None,
         weight_decay: float = 0.01,
         betas: tuple[float, float] = (0.9, 0.95),
         schedule: str = "cosine",
@@ -91,6 +95,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         chunk_backbone: bool | dict[str, Any] = False,
         attend_across_documents: bool = False,
+        exact_resume: bool = True,
         **loss_options: Unpack[LossKeywords],
     ) -> None:
         super().__init__()
@@ -98,7 +103,8 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         check_option_names("ChunkedLMModule", loss_options)
         if LossOptions(**loss_options).reduction == "none":
             raise ValueError("reduction='none' leaves nothing to optimise. Pass it to a call of chunked_loss instead.")
-        check_number("learning_rate", learning_rate, low=0)
+        if learning_rate is not None:
+            check_number("learning_rate", learning_rate, low=0)
         if model is not None:
             if not isinstance(model, nn.Module):
                 raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
@@ -117,7 +123,9 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         self._types = None if types is None else type_names(types)
         self._token_bytes = None if token_bytes is None else byte_table(token_bytes)
         self._metrics = [] if metrics is None else named_metrics(metrics)
-        self.learning_rate, self._adamw = learning_rate, {"weight_decay": weight_decay, "betas": tuple(betas)}
+        self.exact_resume = exact_resume
+        self.learning_rate = DEFAULTS["lr"] if learning_rate is None else learning_rate  # the Tuner sets this
+        self._given_rate, self._adamw = learning_rate, {"weight_decay": weight_decay, "betas": tuple(betas)}
         self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio)
         self._factories = (optimizer, lr_scheduler)
 
@@ -140,15 +148,16 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return self.chunked_loss(batch).stats
 
     def configure_optimizers(self) -> Any:
-        make_optimizer, make_scheduler = self._factories
-        if make_optimizer is None:
-            # Not fused: Lightning refuses to clip a fused optimizer's gradients under mixed precision.
-            optimizer: Optimizer = torch.optim.AdamW(decay_groups(self), self.learning_rate, **self._adamw)  # type: ignore[arg-type]
-        else:
-            optimizer = make_optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+        optimizer, make_scheduler = compensated(self._make_optimizer()), self._factories[1]
         if make_scheduler is None:
-            schedule, total = self._schedule, 0 if self._trainer is None else self.trainer.estimated_stepping_batches
-            scheduler: LRScheduler = LambdaLR(optimizer, lambda step: schedule.factor(step, total))
+            total, rate = 0 if self._trainer is None else self.trainer.estimated_stepping_batches, self.learning_rate
+            peak = float(optimizer.param_groups[0]["lr"])
+
+            def factor(step: int) -> float:  # LearningRateFinder sets learning_rate after this method has run
+                found = 1 if self.learning_rate == rate or not peak else self.learning_rate / peak
+                return found * self._schedule.factor(step, total)
+
+            scheduler: LRScheduler = LambdaLR(optimizer, factor)
         else:
             scheduler = make_scheduler(optimizer)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
@@ -164,6 +173,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             self.trainer.strategy.model.clip_grad_norm_(gradient_clip_val)  # type: ignore[union-attr, operator, unused-ignore]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
         checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION
         drop_frozen_base(self, checkpoint)
 
@@ -180,6 +190,20 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         check_checkpoint(checkpoint_path)
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
+    def _make_optimizer(self) -> Optimizer:
+        if (factory := self._factories[0]) is None:
+            # Not fused: Lightning refuses to clip a fused optimizer's gradients under mixed precision.
+            return torch.optim.AdamW(decay_groups(self), self.learning_rate, **self._adamw)  # type: ignore[arg-type]
+        optimizer = factory([parameter for parameter in self.parameters() if parameter.requires_grad])
+        settings = {name: value for name, value in self._adamw.items() if value != DEFAULTS[name]}
+        if self.learning_rate != (DEFAULTS["lr"] if self._given_rate is None else self._given_rate):
+            for group in optimizer.param_groups:  # a rate that was set later, as by the Tuner, decides
+                set_option(group, "lr", self.learning_rate)
+        elif self._given_rate is not None:
+            settings["lr"] = self._given_rate
+        apply_settings(optimizer, factory, settings)
+        return optimizer
+
     def _prepare_model(self) -> None:
         if self._pending_backbone is not None:
             model = self._language_model()
@@ -192,4 +216,5 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return replace(super()._new_record(), extra_stats=extra_stats, logged=logged)
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [*super()._callback_types(), ModuleLogger, CoarseWeightsWarning, *MODULE_CALLBACKS]
+        resuming = [CurrentSettings, RecentCheckpoint] if self.exact_resume else []
+        return [*super()._callback_types(), ModuleLogger, EarlyZeroGrad, *resuming]

@@ -1,12 +1,153 @@
-"""The default optimizer and its learning-rate schedule."""
+"""The default optimizer and its learning-rate schedule, and the module's settings for an optimizer of the user's."""
 
+import inspect
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.adamw import adamw
 
 from lit_chunkce._validation import check_choice, check_integer, check_number
+
+DEFAULTS: dict[str, Any] = {"lr": 3e-4, "weight_decay": 0.01, "betas": (0.9, 0.95)}
+_VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused")
+
+
+class CompensatedAdamW(AdamW):
+    """torch's AdamW, with Kahan summation for bfloat16 weights, so that steps too small to move them still add up.
+
+    AdamW's update goes into a bfloat16 ``compensation`` beside each such weight. The weight takes from there what it
+    can hold, and the rest waits for the next step. That costs 2 bytes a weight. Other weights get torch's own step, and
+    a state of torch's AdamW loads as it is. ``ChunkedLMModule`` uses this by itself.
+
+    Args:
+        params: The parameters, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the two moments. With a second one above 0.98, that moment is kept in float32.
+        eps: Added to the denominator.
+        weight_decay: Decoupled, as in AdamW.
+
+    Example:
+        >>> weight = torch.ones(1, dtype=torch.bfloat16, requires_grad=True)
+        >>> optimizer = CompensatedAdamW([weight], lr=2**-10, weight_decay=0)
+        >>> for _ in range(64):
+        ...     weight.grad = torch.ones_like(weight)
+        ...     optimizer.step()
+        >>> weight.item()  # torch's AdamW leaves it at 1
+        0.9375
+    """
+
+    compensates = True  # off only while the layout of a state without compensations is wanted
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            states = [self._state_of(weight, group) for weight in weights]
+            same_types = all(state["exp_avg_sq"].dtype == state["exp_avg"].dtype for state in states)
+            adamw(
+                [state.get("compensation", weight) for weight, state in zip(weights, states, strict=True)],
+                [weight.grad for weight in weights],
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
+                [],
+                [state["step"] for state in states],
+                foreach=group["foreach"] if same_types else False,
+                has_complex=any(weight.is_complex() for weight in weights),
+                amsgrad=False, maximize=False, beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"],
+                weight_decay=group["weight_decay"], eps=group["eps"],
+            )  # fmt: skip
+            for weight, state in zip(weights, states, strict=True):
+                if "compensation" in state:
+                    _move(weight, state["compensation"], float(group["lr"]) * group["weight_decay"])
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch casts each moment to its weight's type, which would round those in float32."""
+        super().load_state_dict(state_dict)
+        saved, own = (
+            chain(*(g["params"] for g in groups)) for groups in (state_dict["param_groups"], self.param_groups)
+        )
+        for key, weight in zip(saved, own, strict=True):
+            if weight.dtype == torch.bfloat16 and key in state_dict["state"]:
+                self.state[weight]["exp_avg_sq"] = state_dict["state"][key]["exp_avg_sq"].to(weight.device)
+
+    def _state_of(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = self.state[weight]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+        if weight.dtype == torch.bfloat16 and self.compensates:
+            if "compensation" not in state:
+                state["compensation"] = torch.zeros_like(weight)
+            # bfloat16 has steps of up to 0.8%, so a slower decay would be rounded away.
+            state["exp_avg_sq"] = state["exp_avg_sq"].to(torch.float32 if group["betas"][1] > 0.98 else weight.dtype)
+        return state
+
+
+def _move(weight: Tensor, compensation: Tensor, decay: float) -> None:
+    """Move as much of the compensation into the weight as its precision can hold."""
+    if decay:
+        compensation.add_(weight, alpha=-decay)
+    before = weight.clone()
+    weight.add_(compensation)
+    compensation.add_(before.sub_(weight))
+
+
+def compensated(optimizer: Optimizer) -> Optimizer:
+    """The same algorithm with Kahan summation, if this is a new, plain AdamW of torch's on bfloat16 weights."""
+    groups = optimizer.param_groups
+    if type(optimizer) is not AdamW or optimizer.state or any(group[name] for group in groups for name in _VARIANTS):
+        return optimizer
+    if not any(weight.dtype == torch.bfloat16 for group in groups for weight in group["params"]):
+        return optimizer
+    return CompensatedAdamW(groups, **{name: optimizer.defaults[name] for name in ("eps", *DEFAULTS)})
+
+
+def apply_settings(optimizer: Optimizer, factory: object, settings: dict[str, Any]) -> None:
+    """Give the user's optimizer the settings that the module was given. Refuse one that it lacks, or has otherwise."""
+    arguments = inspect.signature(type(optimizer)).parameters
+    for name, value in settings.items():
+        own = [_as_tuple(group.get(name)) for group in optimizer.param_groups]
+        default = _as_tuple(arguments[name].default) if name in arguments else None
+        if own[0] is not None and name not in getattr(factory, "keywords", ()) and set(own) == {default}:
+            for group in [optimizer.defaults, *optimizer.param_groups]:
+                set_option(group, name, value)
+        elif value not in own and value != DEFAULTS[name]:  # saved configs and checkpoints spell the default out
+            option = "learning_rate" if name == "lr" else name
+            found = f"has no {name}" if own[0] is None else f"was made with {name}={own[0]}"
+            raise ValueError(
+                f"The module has {option}={value}, but its optimizer, {type(optimizer).__name__}, {found}. Give it in "
+                f"one place only. In a config, {option}: {'null' if name == 'lr' else DEFAULTS[name]} takes it back."
+            )
+
+
+def set_option(group: dict[str, Any], name: str, value: Any) -> None:
+    if isinstance(group.get(name), Tensor):  # a compiled step holds on to it
+        group[name].fill_(value)
+    else:
+        group[name] = value
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def decay_groups(module: nn.Module) -> list[dict[str, Any]]:

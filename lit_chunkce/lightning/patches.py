@@ -1,4 +1,4 @@
-"""Changes to a Trainer that last for one run, and are undone however the run ends."""
+"""The one way to change a Trainer: for one run, and undone however the run ends."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,45 +13,44 @@ _UNDO: WeakKeyDictionary[Trainer, ExitStack] = WeakKeyDictionary()
 
 
 class PatchingCallback(Callback):
-    """A callback that may call ``wrap`` and ``when_run_ends``. Subclasses call its ``setup`` and ``teardown``.
-
-    All such callbacks share one list of changes, so that they are undone in reverse order.
-    """
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if _patching_callbacks(trainer)[0] is self:
-            _undo(trainer)
-            # The strategy hears of an exception after the callbacks, which may still save a checkpoint.
-            wrap(trainer, trainer.strategy, "on_exception", partial(_undo_after, trainer))
+    """A callback that may call ``wrap`` and ``when_run_ends``. The last one's teardown undoes what all have done."""
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if _patching_callbacks(trainer)[-1] is self:
-            _undo(trainer)
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if [callback for callback in callbacks if isinstance(callback, PatchingCallback)][-1] is self:
+            end_run(trainer)
 
 
 def wrap(trainer: Trainer, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """Until the run ends, ``owner.name(*args)`` calls ``wrapper(original, *args)``."""
-    original = getattr(owner, name)
-    when_run_ends(
-        trainer, partial(setattr, owner, name, original) if name in vars(owner) else partial(delattr, owner, name)
-    )
+    """Until the run ends, ``owner.name(*args)`` calls ``wrapper(original, *args)``. For where Lightning has no hook."""
+    undo, original = _undo_stack(trainer), getattr(owner, name)
+    undo.callback(partial(setattr, owner, name, original) if name in vars(owner) else partial(delattr, owner, name))
     setattr(owner, name, partial(wrapper, original))
 
 
 def when_run_ends(trainer: Trainer, undo: Callable[[], object]) -> None:
-    _UNDO.setdefault(trainer, ExitStack()).callback(undo)
+    _undo_stack(trainer).callback(undo)
 
 
-def _patching_callbacks(trainer: Trainer) -> list[Callback]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, PatchingCallback)]  # type: ignore[attr-defined]
-
-
-def _undo(trainer: Trainer) -> None:
+def end_run(trainer: Trainer) -> None:
+    """Undo the changes, the last one first."""
     _UNDO.pop(trainer, ExitStack()).close()
 
 
-def _undo_after(trainer: Trainer, on_exception: Callable[[BaseException], None], exception: BaseException) -> None:
+def do_nothing(*_: Any, **__: Any) -> None:
+    """A wrapper that turns a method off."""
+
+
+def _undo_stack(trainer: Trainer) -> ExitStack:
+    if trainer not in _UNDO:
+        _UNDO[trainer] = ExitStack()
+        # After an exception there is no teardown. The strategy hears of it last, when callbacks have saved their files.
+        wrap(trainer, trainer.strategy, "on_exception", partial(_end_after, trainer))
+    return _UNDO[trainer]
+
+
+def _end_after(trainer: Trainer, on_exception: Callable[[BaseException], None], exception: BaseException) -> None:
     try:
         on_exception(exception)
     finally:
-        _undo(trainer)
+        end_run(trainer)

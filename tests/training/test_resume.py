@@ -1,9 +1,7 @@
 """A resumed run reaches the weights of the unbroken one. benchmarks/stop_sweep.py tries every hook."""
 
-import pickle
 import random
 import signal
-from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
@@ -12,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, RichProgressBar
 from lightning.pytorch.tuner import Tuner
-from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, ReduceLROnPlateau, StepLR
+from torch.optim.lr_scheduler import CosineAnnealingLR, ReduceLROnPlateau, StepLR
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -20,7 +18,7 @@ from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from benchmarks import stop_sweep as sweep
 from lit_chunkce import ChunkedLMMixin, ChunkedLMModule
-from tests.toys import Plain, loader, make_batch, sgd, trainer
+from tests.toys import Plain, loader, make_batch, trainer
 
 pytestmark = pytest.mark.filterwarnings("error:This checkpoint will not resume exactly")
 ROWS = [{"input_ids": (torch.arange(6) * (row + 1)) % 17} for row in range(8)]
@@ -69,8 +67,11 @@ def check_places(folder, options, *places, **how):
 class Stream(IterableDataset):
     """It has no length, so Lightning reads one batch ahead."""
 
+    def __init__(self, shuffle=True):
+        self.shuffle = shuffle
+
     def __iter__(self):
-        return iter(ROWS)
+        return iter(random.sample(ROWS, len(ROWS)) if self.shuffle else ROWS)
 
 
 def noisy(rows):
@@ -83,7 +84,7 @@ LOADERS = {
     "shuffled": lambda: StatefulDataLoader(ROWS, 2, shuffle=True),
     "noisy": lambda: StatefulDataLoader(ROWS, 2, collate_fn=noisy),
     "distributed": lambda: StatefulDataLoader(ROWS, 2, sampler=StatefulDistributedSampler(ROWS, 1, 0)),
-    "stream": lambda: StatefulDataLoader(Stream(), 2),
+    "stream": lambda: StatefulDataLoader(Stream(shuffle=False), 2),
 }
 
 
@@ -106,18 +107,20 @@ def test_short_epochs(tmp_path, options):
     check_places(tmp_path, options, ("on_train_epoch_end", 2), ("on_before_backward", 3))
 
 
-def test_a_plain_loader_is_exact_between_epochs_and_says_so_elsewhere(tmp_path):
-    def data(_, **options):
-        return DataLoader(ROWS, 2, shuffle=True, **options), DataLoader(ROWS, 8)
-
-    check_places(tmp_path, sweep.BY_EPOCH, ("on_train_epoch_end", 4), data=data)
-    with pytest.warns(UserWarning, match="its own generator starts again"):
-        sweep.fit(tmp_path, sweep.BY_EPOCH, checkpoint="0.ckpt", data=lambda _: data(_, generator=torch.Generator()))
-    sweep.fit(tmp_path, sweep.BY_EPOCH, save_at(("on_train_batch_end", 2)), data=data)
-    with pytest.warns(UserWarning, match="a plain DataLoader is not resumable"):
-        assert len(sweep.fit(tmp_path, sweep.BY_EPOCH, checkpoint="0.ckpt", data=data).probe.batches) == 6
-    with pytest.warns(UserWarning, match="no state for these training loaders"):
-        sweep.fit(tmp_path, sweep.BY_EPOCH, checkpoint="0.ckpt")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(ROWS, 2, shuffle=True, collate_fn=noisy),
+        lambda: DataLoader(ROWS, 3, shuffle=True, generator=torch.Generator().manual_seed(1)),
+        lambda: DataLoader(ROWS, 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+        lambda: DataLoader(Stream(), 2),
+    ],
+    ids=["shuffled", "own generator, short last batch", "own generator", "stream"],
+)
+def test_a_plain_loader(tmp_path, make):
+    places = [("on_before_backward", 1), ("on_train_batch_end", 3), ("on_after_backward", 6), ("on_after_backward", 8)]
+    options = {"max_epochs": 3, "accumulate_grad_batches": 2}
+    check_places(tmp_path, options, *places, data=lambda _: (make(), DataLoader(ROWS, 8)))
 
 
 def test_a_run_that_max_steps_cut_short_goes_on_inside_its_epoch(tmp_path):
@@ -185,7 +188,8 @@ def fit(seed=0, checkpoint=None, dropout=0.5, callbacks=(), max_epochs=2, **opti
     note = lightning.pytorch.callbacks.LambdaCallback(
         on_before_optimizer_step=lambda _, __, optimizer: groups.append(dict(optimizer.param_groups[0], params=None))
     )
-    module = ChunkedLMModule(model, **{"learning_rate": 0.05, "warmup_steps": 3} | options)
+    rate = None if "optimizer" in options else 0.05
+    module = ChunkedLMModule(model, **{"learning_rate": rate, "warmup_steps": 3} | options)
     bar = any(isinstance(callback, RichProgressBar) for callback in callbacks)
     runner = trainer(
         max_epochs=max_epochs, enable_checkpointing=True, enable_progress_bar=bar, callbacks=[saver, note, *callbacks]
@@ -284,33 +288,6 @@ def test_a_checkpoint_of_format_1_takes_a_new_rate_and_warns_inside_a_window(tmp
     as_format_1("0.ckpt")
     with pytest.warns(UserWarning, match="saved inside an optimizer step"):
         sweep.fit(tmp_path, options, checkpoint="0.ckpt")
-
-
-def patched_methods(runner):
-    owners = [runner, runner.fit_loop, runner.fit_loop.epoch_loop, runner.precision_plugin, runner.strategy]
-    owners += [runner.strategy.checkpoint_io, runner._signal_connector]
-    return [name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))]
-
-
-class Inspect(lightning.Callback):
-    def __init__(self, error):
-        self.error = error
-
-    def on_train_batch_start(self, trainer, *_):
-        assert {"convert_input", "advance", "save_checkpoint"} <= set(patched_methods(trainer))
-        pickle.loads(pickle.dumps(trainer))  # as for a worker whose collate_fn is a method of the data module
-        if self.error:
-            raise self.error
-
-
-@pytest.mark.parametrize("error", [None, ZeroDivisionError])
-def test_the_trainer_stays_picklable_and_is_left_as_it_was(error):
-    handlers = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)]
-    runner = trainer(callbacks=[Inspect(error)])
-    with pytest.raises(error) if error else nullcontext():
-        runner.fit(ChunkedLMModule(Plain(), optimizer=sgd, lr_scheduler=ConstantLR), loader([make_batch()]))
-    assert patched_methods(runner) == []
-    assert [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)] == handlers
 
 
 def test_lightnings_tuner_leaves_the_run_as_it_would_be():

@@ -32,7 +32,10 @@ def in_a_fork(function):
     return process.exitcode
 
 
-def test_a_kill_while_the_file_is_written():
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_a_kill_while_the_file_is_written(monkeypatch, has_unnamed_files):
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE")
     fit()
     good = PATH.read_bytes()
 
@@ -44,8 +47,9 @@ def test_a_kill_while_the_file_is_written():
 
     assert in_a_fork(die_half_way) == -signal.SIGXFSZ
     assert PATH.read_bytes() == good
-    assert len(os.listdir("saved")) == 2  # it wrote beside the old one, and so never to another file system
-    fit(plugins=[AsyncCheckpointIO()])
+    assert len(os.listdir("saved")) == 2 - has_unnamed_files
+    resumed = trainer(max_epochs=2, plugins=[AsyncCheckpointIO()])  # it saves elsewhere
+    resumed.fit(ChunkedLMModule(GPT(64, 32, 1, 1)), loader([make_batch()]), ckpt_path=PATH)
     assert os.listdir("saved") == ["only.ckpt"]
 
 

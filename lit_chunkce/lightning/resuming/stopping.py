@@ -6,6 +6,7 @@ optimizer step the ranks vote, on the CPU, and if any has a signal they all save
 
 import math
 import os
+import shlex
 import signal
 import threading
 import time
@@ -25,7 +26,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_chunkce._compat import signals
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, reached_max_steps, spans_ranks
-from lit_chunkce.lightning.patches import PatchingCallback, when_run_ends, wrap
+from lit_chunkce.lightning.patches import PatchingCallback, do_nothing, when_run_ends, wrap
+from lit_chunkce.lightning.resuming.storage import store_safely
 
 _BEST_KEY = "lit_chunkce_best"
 _CPU_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by the default group, to make each only once
@@ -34,15 +36,21 @@ _CPU_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by the default
 class RecentCheckpoint(PatchingCallback):
     """On SIGTERM or Ctrl+C, finishes the optimizer step, writes recent.ckpt, and exits with status 143 or 130.
 
-    A second Ctrl+C exits at once. Nothing is written if the Trainer's checkpointing is off.
+    A second Ctrl+C exits at once. Nothing is written if the Trainer's checkpointing is off. While it is there, all
+    checkpoints are written safely. It also remembers the best checkpoint from before a resume, which
+    ``ModelCheckpoint`` forgets when the resumed run gets a new folder.
 
     Args:
         dirpath: By default the folder of the Trainer's checkpoint callback.
         minutes: Also write it this often.
+        command: What started the run, without its ``--ckpt_path``. A stop prints it with the new one.
     """
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None = None, minutes: float = math.inf) -> None:
-        self.dirpath, self.minutes = dirpath, minutes
+    def __init__(
+        self, dirpath: str | os.PathLike[str] | None = None, minutes: float = math.inf, command: str = ""
+    ) -> None:
+        self.dirpath, self.minutes, self.command = dirpath, minutes, command
+        self.best_before: Best | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -53,8 +61,8 @@ class RecentCheckpoint(PatchingCallback):
         self._is_updating = self._ended_step = self._has_validated = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
         self._reset()
+        store_safely(trainer)
         if trainer.world_size > 1 and not spans_ranks(trainer):  # under XLA the ranks cannot vote
             return
         try:
@@ -65,11 +73,12 @@ class RecentCheckpoint(PatchingCallback):
         self._is_active = stage == "fit"
         if self._is_active:
             wrap(trainer, *methods["after batch"], partial(self._after_batch, trainer))
-            wrap(trainer, *methods["requeue"], self._ask_to_requeue)
-            if "broadcast" in methods:  # it waits for the device in each batch, and the vote replaces it
-                wrap(trainer, *methods["broadcast"], _do_nothing)
+            if signals.requeues(trainer):
+                wrap(trainer, *methods["requeue"], self._ask_to_requeue)
             if spans_ranks(trainer):
                 _cpu_group()
+                if "broadcast" in methods:  # it waits for the device in each batch, and the vote replaces it
+                    wrap(trainer, *methods["broadcast"], do_nothing)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 previous = signal.getsignal(number)
@@ -99,7 +108,7 @@ class RecentCheckpoint(PatchingCallback):
 
     def _leave_at_once(self, trainer: Trainer, number: int) -> NoReturn:
         self._is_active = False
-        wrap(trainer, trainer, "save_checkpoint", _do_nothing)  # on_exception hooks might save half a step
+        wrap(trainer, trainer, "save_checkpoint", do_nothing)  # on_exception hooks might save half a step
         if trainer.strategy.launcher is not None and trainer.local_rank == 0:
             trainer.strategy.launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
         raise _exit(number)
@@ -127,6 +136,14 @@ class RecentCheckpoint(PatchingCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_validated = True
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if (best := best_checkpoint(trainer, self.best_before)) is not None:
+            checkpoint[_BEST_KEY] = tuple(best)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit":
+            self.best_before = Best(*checkpoint[_BEST_KEY]) if _BEST_KEY in checkpoint else None
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._saved_at = time.monotonic()
@@ -177,7 +194,10 @@ class RecentCheckpoint(PatchingCallback):
         return path
 
     def _announce(self, number: int, path: str | None) -> None:
-        saved = "Checkpointing is off, so nothing was saved." if path is None else f"Resume from {path}"
+        saved = "Checkpointing is off, so nothing was saved."
+        if path is not None:
+            command = f"\n  {self.command} --ckpt_path {shlex.quote(path)}"
+            saved = f"Resume from {path}" + (f", with:{command}" if self.command else "")
         rank_zero_info(f"Stopped by {signal.Signals(number).name}. {saved}")
 
 
@@ -197,10 +217,6 @@ def _restore_handler(number: int, previous: Any) -> None:
     signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
-def _do_nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
 def _cpu_group() -> Any:
     """All ranks, in a group that reduces CPU tensors. Reading a GPU's result would wait for all its queued work."""
     if "gloo" in dist.get_backend():
@@ -218,33 +234,19 @@ class Best(NamedTuple):
     score: float
 
 
-class BestBeforeResume(Callback):
-    """A resumed run gets a new folder, and ``ModelCheckpoint`` then forgets its best score. This keeps it."""
-
-    def __init__(self) -> None:
-        self.best: Best | None = None
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if (best := best_checkpoint(trainer)) is not None:
-            checkpoint[_BEST_KEY] = tuple(best)
-
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit":
-            self.best = Best(*checkpoint[_BEST_KEY]) if _BEST_KEY in checkpoint else None
-
-
 def monitoring_saver(trainer: Trainer) -> ModelCheckpoint | None:
     """The first checkpoint callback that picks by a metric."""
     savers = (saver for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint))
     return next((saver for saver in savers if saver.monitor is not None and saver.save_top_k), None)
 
 
-def best_checkpoint(trainer: Trainer) -> Best | None:
+def best_checkpoint(trainer: Trainer, *known: Best | None) -> Best | None:
     """The best of this run and of those it was resumed from."""
     if (saver := monitoring_saver(trainer)) is None:
         return None
     assert saver.monitor is not None
-    earlier = [callback.best for callback in trainer.callbacks if isinstance(callback, BestBeforeResume)]  # type: ignore[attr-defined]
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    earlier = [*known, *(callback.best_before for callback in callbacks if isinstance(callback, RecentCheckpoint))]
     found = [best for best in earlier if best and best.monitor == saver.monitor and os.path.exists(best.path)]
     if saver.best_model_score is not None:
         found.append(Best(str(saver.best_model_path), saver.monitor, float(saver.best_model_score)))

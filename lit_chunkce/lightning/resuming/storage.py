@@ -12,38 +12,63 @@ import os
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
+from lit_chunkce import _files
+from lit_chunkce._files import flush_to_disk, last_whole
+from lit_chunkce._files import scratch_beside as staging  # noqa: F401
 from lit_chunkce.lightning.callbacks.position import from_all_ranks
-from lit_chunkce.lightning.patches import PatchingCallback, wrap
+from lit_chunkce.lightning.optimizer import CompensatedAdamW
+from lit_chunkce.lightning.patches import when_run_ends, wrap
 
 _CHECKSUMS = "checksums.json"
 _BLOCK = 2**22  # bytes
 
 
-class SafeStorage(PatchingCallback):
-    """Applies to local paths, and to Lightning's own format. A ``CheckpointIO`` of the user's is left alone."""
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Lightning's format. Remote paths are left to Lightning."""
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        writer: Any = trainer.strategy.checkpoint_io
-        while hasattr(writer, "checkpoint_io"):  # AsyncCheckpointIO wraps the one that writes
-            writer = writer.checkpoint_io
-        if type(writer) is TorchCheckpointIO:
-            wrap(trainer, writer, "save_checkpoint", _save_file)
-            wrap(trainer, trainer.strategy, "load_checkpoint", partial(_load, trainer))
-            is_sharded = isinstance(trainer.strategy, (FSDPStrategy, ModelParallelStrategy))
-            if is_sharded and writer is trainer.strategy.checkpoint_io:  # a write in the background cannot be renamed
-                wrap(trainer, trainer.strategy, "save_checkpoint", partial(_save_shards, trainer))
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        if "://" in str(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        with _files.replacing_file(Path(path).expanduser()) as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # closing the unfinished archive fails too, and hides the cause
+                if isinstance(error.__context__, (OSError, SystemExit)):
+                    raise error.__context__ from None
+                raise
+
+    def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        check_checkpoint(path)
+        _files.remove_abandoned(Path(path).parent)  # a resumed run may save in another folder
+        return super().load_checkpoint(path, *args, **kwargs)
+
+
+def store_safely(trainer: Trainer) -> None:
+    """Until the run ends. A ``CheckpointIO`` of the user's is left alone."""
+    strategy = trainer.strategy
+    writer: Any = strategy.checkpoint_io
+    if type(writer) is TorchCheckpointIO:
+        when_run_ends(trainer, partial(setattr, strategy, "checkpoint_io", writer))
+        strategy.checkpoint_io = SafeCheckpointIO()
+        if isinstance(strategy, (FSDPStrategy, ModelParallelStrategy)):  # they write their shards themselves
+            wrap(trainer, strategy, "save_checkpoint", partial(_save_shards, trainer))
+            wrap(trainer, strategy, "load_checkpoint", partial(_load_shards, trainer))
+    elif type(inner := getattr(writer, "checkpoint_io", None)) is TorchCheckpointIO:
+        # AsyncCheckpointIO does not let the plugin inside it be replaced.
+        for name in ("save_checkpoint", "load_checkpoint"):
+            wrap(trainer, inner, name, partial(_call_safe_io, name))
 
 
 def check_checkpoint(path: object) -> None:
@@ -52,57 +77,8 @@ def check_checkpoint(path: object) -> None:
         raise _refusal(path, damage)
 
 
-def last_whole(path: str | Path) -> str | Path:
-    """``path``, unless a kill came between the two renames that replace a sharded checkpoint."""
-    previous = _beside(Path(path), "previous")
-    return previous if not os.path.exists(path) and os.path.isdir(previous) else path
-
-
-@contextmanager
-def staging(path: Path) -> Iterator[Path]:
-    """A name beside ``path`` to write to first. It is removed afterwards, and so is what a killed run left."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staged = _beside(path, f"partial-{os.getpid()}")
-    for left in path.parent.iterdir():
-        if left.name.startswith(_beside(path, "partial-").name):
-            _remove(left)
-    try:
-        yield staged
-    finally:
-        _remove(staged)
-
-
-def flush_to_disk(file: Path) -> None:
-    with open(file, "rb+") as opened:
-        os.fsync(opened.fileno())
-
-
-def _save_file(
-    save: Callable[..., None], checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
-) -> None:
-    if "://" in str(path) or storage_options is not None:
-        save(checkpoint, path, storage_options)
-        return
-    target = Path(path).expanduser()
-    try:
-        with staging(target) as staged:
-            with open(staged, "wb") as file:
-                _write(checkpoint, file)
-            flush_to_disk(staged)
-            staged.replace(target)
-    except OSError as error:
-        raise OSError(
-            error.errno, f"Could not write {path}: {error.strerror}. Earlier checkpoints are whole"
-        ) from error
-
-
-def _write(checkpoint: dict[str, Any], file: Any) -> None:
-    try:
-        torch.save(checkpoint, file)
-    except RuntimeError as error:  # closing the unfinished archive fails too, and hides the full disk or the Ctrl+C
-        if isinstance(error.__context__, (OSError, SystemExit)):
-            raise error.__context__ from None
-        raise
+def _call_safe_io(name: str, replaced: object, *args: Any, **kwargs: Any) -> Any:
+    return getattr(SafeCheckpointIO(), name)(*args, **kwargs)
 
 
 def _save_shards(
@@ -110,14 +86,16 @@ def _save_shards(
 ) -> None:
     """These strategies write a folder over the old one, or a single file. Either is made under another name first."""
     path = Path(trainer.strategy.broadcast(filepath))
-    staged, previous = _beside(path, "partial"), _beside(path, "previous")
+    staged = Path(trainer.strategy.broadcast(_files.scratch_name(path)))
     if path.is_dir() and any(path.iterdir()) and not (path / "meta.pt").is_file():
         raise IsADirectoryError(f"The checkpoint's path {path} is a folder that holds something else.")
     if trainer.is_global_zero:
-        _remove(staged)
+        _files.remove_abandoned(path.parent)
+        _files.remove(staged)
     trainer.strategy.barrier()
     try:
-        save(checkpoint, staged, **options)
+        with _files.naming_errors(path):
+            _save_with_cause(partial(save, checkpoint, staged, **options))
     except BaseException:
         shutil.rmtree(staged, ignore_errors=True)  # it may be what has filled the disk
         raise
@@ -131,19 +109,45 @@ def _save_shards(
     if staged.is_dir():
         (staged / _CHECKSUMS).write_text(json.dumps({name: crc for share in shares for name, crc in share.items()}))
         flush_to_disk(staged / _CHECKSUMS)
-    if path.is_dir() or (staged.is_dir() and path.exists()):  # a rename cannot replace a folder
-        _remove(previous)
-        path.rename(previous)
-    staged.replace(path)
-    _remove(previous)
+    _files.replace(staged, path)
 
 
-def _load(trainer: Trainer, load: Callable[..., dict[str, Any]], path: str | Path, **options: Any) -> dict[str, Any]:
+def _save_with_cause(save: Callable[[], None]) -> None:
+    """torch gathers each rank's error into one of its own, whose text is their tracebacks."""
+    try:
+        save()
+    except (Exception, import_module("torch.distributed.checkpoint").CheckpointException) as error:
+        causes = [failure for failure, _ in getattr(error, "failures", {}).values()] or [error]
+        found = [one for cause in causes for one in (cause, cause.__context__) if isinstance(one, OSError)]
+        raise (found[0] if found else error) from None
+
+
+def _load_shards(
+    trainer: Trainer, load: Callable[..., dict[str, Any]], path: str | Path, **options: Any
+) -> dict[str, Any]:
     path = last_whole(path)
     damage = _find_damage(Path(path), trainer.global_rank, trainer.world_size)
     if found := next(filter(None, from_all_ranks(trainer, damage)), None):  # so that no rank goes on alone
         raise _refusal(path, found)
-    return load(path, **options)
+    if trainer.is_global_zero:
+        _files.remove_abandoned(Path(path).parent)
+    # These strategies want each entry that the optimizer makes, and torch's AdamW has saved no compensations.
+    compensating = [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, CompensatedAdamW)]
+    for optimizer in compensating:
+        optimizer.compensates = _has_compensations(Path(path))
+    try:
+        return load(path, **options)
+    finally:
+        for optimizer in compensating:
+            optimizer.compensates = True
+
+
+def _has_compensations(path: Path) -> bool:
+    """By the names in the checkpoint's index, which is not unpickled."""
+    if path.is_dir():
+        return b"compensation" in (path / ".metadata").read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        return any(b"compensation" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
 
 
 def _find_damage(path: Path, rank: int = 0, ranks: int = 1) -> str | None:
@@ -179,14 +183,3 @@ def _checksum(path: Path) -> int:
         while block := file.read(_BLOCK):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def _beside(path: Path, suffix: str) -> Path:
-    return path.parent / f".{path.name}.{suffix}"
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -17,13 +17,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-_KEY = "lit_chunkce_optimizer_settings"
+from lit_chunkce._stored.checkpoints import SETTINGS_KEY, optimizer_settings
+from lit_chunkce.lightning.optimizer import CompensatedAdamW, set_option
+
 _PLATEAU_SETTINGS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lrs", "eps")
 
 Record = dict[str, Any]  # plain values, and text for the rest
 
 
-class _AsMade:
+class _InitialSettings:
     """An optimizer and its scheduler, with their settings before any step or load."""
 
     def __init__(self, trainer: Trainer, optimizer: Optimizer) -> None:
@@ -37,7 +39,8 @@ class _AsMade:
         self.scheduler: LRScheduler | None = schedulers.get(self.scheduler_index)
         self.groups = [_settings(group) for group in optimizer.param_groups]
         self.record: Record = {
-            "optimizer": type(optimizer).__name__,
+            # These two take each other's state.
+            "optimizer": "AdamW" if type(optimizer) is CompensatedAdamW else type(optimizer).__name__,
             "groups": self.groups,
             "scheduler": type(self.scheduler).__name__,
             "schedule": re.sub(" at 0x[0-9a-fA-F]+", "", repr(self.scheduler and self.scheduler.state_dict())),
@@ -46,16 +49,16 @@ class _AsMade:
 
 @dataclass
 class _Change:
-    made: _AsMade
+    made: _InitialSettings
     old_groups: list[dict[str, Any]]
     steps: int | None  # for the scheduler to make up for; None if it keeps its state
 
 
-class NewSettings(Callback):
+class CurrentSettings(Callback):
     """Keeps a checkpoint from overriding the learning rate, its schedule, the optimizer's options and the patience."""
 
     def __init__(self) -> None:
-        self._made: list[_AsMade] = []
+        self._made: list[_InitialSettings] = []
         self._checkpoint: dict[str, Any] | None = None
         self._changes: list[_Change] = []
 
@@ -64,11 +67,11 @@ class NewSettings(Callback):
             self._made, self._checkpoint, self._changes = [], None, []
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._made = [_AsMade(trainer, optimizer) for optimizer in trainer.optimizers]
+        self._made = [_InitialSettings(trainer, optimizer) for optimizer in trainer.optimizers]
         self._compare()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_KEY] = [made.record for made in self._made]
+        checkpoint[SETTINGS_KEY] = [made.record for made in self._made]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit":
@@ -85,7 +88,7 @@ class NewSettings(Callback):
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is None:
             return
-        records = checkpoint.get(_KEY) or _records_of_version_1(checkpoint, self._made)
+        records = optimizer_settings(checkpoint, [made.record for made in self._made])
         for index, (made, old) in enumerate(zip(self._made, records, strict=False)):
             if old == made.record:
                 continue
@@ -109,7 +112,7 @@ class NewSettings(Callback):
             if type(scheduler := config.scheduler) is LambdaLR:
                 rates = zip(scheduler.optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
                 for group, peak, factor in rates:
-                    _set(group, "lr", peak * factor(scheduler.last_epoch))
+                    set_option(group, "lr", peak * factor(scheduler.last_epoch))
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
@@ -125,14 +128,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: copy.deepcopy(value) for name, value in values.items() if is_plain(value)}
 
 
-def _set(group: dict[str, Any], name: str, value: Any) -> None:
-    if isinstance(group.get(name), Tensor):  # a compiled step holds on to it
-        group[name].fill_(value)
-    else:
-        group[name] = value
-
-
-def _renew_scheduler_state(checkpoint: dict[str, Any], made: _AsMade, same_class: bool) -> int | None:
+def _renew_scheduler_state(checkpoint: dict[str, Any], made: _InitialSettings, same_class: bool) -> int | None:
     """Put the new scheduler's state in the saved one's place. Returns the steps that it must then make up for."""
     if made.scheduler is None:
         return None
@@ -154,25 +150,11 @@ def _apply(change: _Change) -> None:
             rate *= float(group["lr"]) / old["lr"]
         # Only what was changed: some optimizers also keep counters in their groups.
         for name in [name for name, value in new.items() if name not in old or old[name] != value]:
-            _set(group, name, new[name])
+            set_option(group, name, new[name])
         if rate is not None:
-            _set(group, "lr", rate)
+            set_option(group, "lr", rate)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
         for _ in range(change.steps or 0):
             assert made.scheduler is not None
             made.scheduler.step()
-
-
-def _records_of_version_1(checkpoint: dict[str, Any], made: list[_AsMade]) -> list[Record]:
-    """Such a checkpoint has no record, but its groups still show the options that ChunkedLMModule sets."""
-    states = checkpoint.get("optimizer_states", [])  # a sharded checkpoint keeps them elsewhere
-    records = []
-    for index, new in enumerate(made):
-        saved = states[index]["param_groups"] if index < len(states) else [{"initial_lr": None}] * len(new.groups)
-        groups = [
-            group | {name: old[name] for name in ("initial_lr", "weight_decay", "betas") if name in old}
-            for group, old in zip(new.groups, saved, strict=False)
-        ]
-        records.append(new.record | {"groups": groups})
-    return records
