@@ -11,6 +11,7 @@ from lit_chunkce.lightning.callbacks.weights import WeightGuard, check_finite
 from lit_chunkce.lightning.patches import end_run, when_run_ends
 from lit_chunkce.lightning.resuming.resume import ExactResume
 from lit_chunkce.lightning.transfer import KeepHostCopies
+from lit_chunkce.model.hub_kernels import drop_hub_kernels
 
 _Base = LightningModule if TYPE_CHECKING else object
 
@@ -49,6 +50,20 @@ class TrainerGuest(_Base):  # type: ignore[valid-type, misc]
                 if callback not in trainer.callbacks:  # type: ignore[attr-defined]
                     callback.on_save_checkpoint(trainer, self, checkpoint)
         super().on_save_checkpoint(checkpoint)
+
+    # No callback runs between configure_model and the first eval(), which would fetch kernels on a GPU.
+
+    def on_validation_model_eval(self) -> None:
+        drop_hub_kernels(self)
+        super().on_validation_model_eval()
+
+    def on_test_model_eval(self) -> None:
+        drop_hub_kernels(self)
+        super().on_test_model_eval()
+
+    def on_predict_model_eval(self) -> None:
+        drop_hub_kernels(self)
+        super().on_predict_model_eval()
 
     def _callback_types(self) -> list[type[Callback]]:
         return [WeightGuard, StepTracker, KeepHostCopies, *([ExactResume] if self.exact_resume else [])]

@@ -32,6 +32,7 @@ from lit_chunkce.lightning.resuming.stopping import RecentCheckpoint
 from lit_chunkce.lightning.resuming.storage import check_checkpoint
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
+from lit_chunkce.model.hub_kernels import drop_hub_kernels
 from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
 from lit_chunkce.ops.stats import TokenStats
 
@@ -109,6 +110,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             if not isinstance(model, nn.Module):
                 raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
             self.model = model
+            drop_hub_kernels(model)
             if head is not None and not all(
                 isinstance(one, str) for one in (head if isinstance(head, (list, tuple)) else [head])
             ):

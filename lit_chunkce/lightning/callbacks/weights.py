@@ -18,6 +18,7 @@ from lit_chunkce.lightning.callbacks.position import from_all_ranks, spans_ranks
 from lit_chunkce.lightning.callbacks.publishing import Exchange, SharesExchange, data_parallel_group
 from lit_chunkce.lightning.patches import PatchingCallback, do_nothing, wrap
 from lit_chunkce.lightning.precision import check_weights_can_learn, spare_from_rounding
+from lit_chunkce.model.hub_kernels import drop_hub_kernels
 from lit_chunkce.model.wrappers import unwrap
 from lit_chunkce.ops.sharding import is_dtensor
 
@@ -28,9 +29,11 @@ class NonFiniteWeightsError(FloatingPointError):
 
 class WeightGuard(SharesExchange, PatchingCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        drop_hub_kernels(pl_module)
         spare_from_rounding(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        drop_hub_kernels(pl_module)  # configure_model may have made the model since
         _leave_eval_mode(pl_module)
         for optimizer in trainer.optimizers:
             check_weights_can_learn(optimizer)
