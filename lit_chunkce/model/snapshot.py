@@ -3,6 +3,7 @@
 import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection
+from itertools import chain, compress, filterfalse
 from operator import is_
 from typing import Any
 
@@ -24,7 +25,7 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: (lambda own: own.bit_generator.state, lambda own, to: setattr(own.bit_generator, "state", to)),
 }
-_NOTED = frozenset({*_CONTAINERS, *_GENERATORS, Tensor})
+_OTHERS = frozenset({*_GENERATORS, Tensor})
 
 
 class Attributes:
@@ -35,26 +36,33 @@ class Attributes:
 
     def __init__(self, parts: Collection[nn.Module]) -> None:
         self.parts = [(part, vars(part).copy()) for part in parts if not manages_itself(part)]
+        self.skipped = {id(state[name]) for part, state in self.parts for name in bookkeeping_names(part)}
         self.containers: dict[int, tuple[Any, Any]] = {}
+        self.empty: list[Any] = []  # a module has a dozen dicts for hooks, so these are kept the cheapest way
         self.generators: list[tuple[Any, Any]] = []
         self.tensors: dict[int, Tensor] = {}  # buffers and plain attributes
-        self.trainable: list[tuple[nn.Parameter, bool]] = []  # PEFT freezes the adapters that it switches off
-        for part, state in self.parts:
-            self.trainable += [(p, p.requires_grad) for p in state[PARAMETERS].values() if isinstance(p, nn.Parameter)]
-            skipped = bookkeeping_names(part)
-            self._note([value for name, value in state.items() if type(value) in _NOTED and name not in skipped])
+        weights = chain.from_iterable(state[PARAMETERS].values() for _, state in self.parts)
+        # PEFT freezes the adapters that it switches off.
+        self.trainable = [(weight, weight.requires_grad) for weight in weights if isinstance(weight, nn.Parameter)]
+        values = list(chain.from_iterable(state.values() for _, state in self.parts))
+        while values:
+            values = self._note(values)
 
-    def _note(self, values: list[Any]) -> None:
-        for value in values:
-            if (kind := type(value)) is Tensor:
+    def _note(self, values: list[Any]) -> list[Any]:
+        """Returns what the containers among them hold. It runs for each block in each step, hence ``itertools``."""
+        kinds, held = list(map(type, values)), list[Any]()
+        for value in compress(values, map(_OTHERS.__contains__, kinds)):
+            if type(value) is not Tensor:
+                self.generators.append((value, _GENERATORS[type(value)][0](value)))
+            elif id(value) not in self.skipped:
                 self.tensors[id(value)] = value
-            elif kind in _GENERATORS:
-                self.generators.append((value, _GENERATORS[kind][0](value)))
-            elif not value:
-                self.containers[id(value)] = value, ()
-            elif id(value) not in self.containers:
-                self.containers[id(value)] = value, dict(value) if isinstance(value, dict) else list(value)
-                self._note([item for item in _items(value) if type(item) in _NOTED])
+        containers = list(compress(values, map(_CONTAINERS.__contains__, kinds)))
+        self.empty += filterfalse(None, containers)
+        for value in filter(None, containers):
+            if (key := id(value)) not in self.containers and key not in self.skipped:
+                self.containers[key] = value, dict(value) if isinstance(value, dict) else list(value)
+                held += value.values() if isinstance(value, dict) else value
+        return held
 
     def swap_tensors(self, swaps: dict[int, Tensor]) -> None:
         """From now on, note these tensors in place of those with the keys' ids."""
@@ -73,18 +81,17 @@ class Attributes:
                     del state[name]
                 state.update({name: value for name, value in saved.items() if name not in skipped})
         for container, saved in self.containers.values():
-            if (container or saved) and not _is_same(container, saved):
+            if not _is_same(container, saved):
                 container.clear()
                 (container.update if isinstance(container, (dict, set)) else container.extend)(saved)
+        for container in filter(None, self.empty):
+            if id(container) not in self.skipped:
+                container.clear()
         for generator, position in self.generators:
             _GENERATORS[type(generator)][1](generator, position)
         for parameter, is_trainable in self.trainable:
             if parameter.requires_grad != is_trainable:
                 parameter.requires_grad_(is_trainable)
-
-
-def _items(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
 
 
 def _is_same(container: Any, saved: Any) -> bool:
