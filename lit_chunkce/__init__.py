@@ -5,17 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from lit_chunkce._stored.old_paths import register_old_paths
 from lit_chunkce.backbone.api import BackboneInfo, backbone_info, chunk_backbone, unchunk_backbone
+from lit_chunkce.check.api import check_module
+from lit_chunkce.check.report import CheckReport
 from lit_chunkce.estimate.api import MemoryEstimate, estimate_memory
-from lit_chunkce.head.api import chunk_head, head_info, logit_chunks, unchunk_head
-from lit_chunkce.head.errors import UnsupportedModelError
+from lit_chunkce.head.api import head_info, logit_chunks, unchunk_head
 from lit_chunkce.head.forward import HeadInfo
-from lit_chunkce.head.objectives import (
-    model_distillation,
-    model_logprobs,
-    model_soft_cross_entropy,
-    model_token_loss,
-    model_top_logprobs,
-)
 from lit_chunkce.head.output import ChunkedLoss, ChunkedOutput, ChunkedTuple
 from lit_chunkce.lightning.callbacks.memory_monitor import BackwardMemoryMonitor
 from lit_chunkce.lightning.callbacks.metrics_logger import MetricsLogger
@@ -25,6 +19,7 @@ from lit_chunkce.lightning.fabric import ChunkedLMHook
 from lit_chunkce.lightning.global_mean import global_mean_scales
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.lightning.optimizer import CompensatedAdamW
 from lit_chunkce.memory.plot import plot_memory
 from lit_chunkce.metrics.accuracy import SequenceAccuracy, TokenAccuracy
 from lit_chunkce.metrics.base import TokenMetric
@@ -40,16 +35,24 @@ from lit_chunkce.metrics.likelihood import (
     WordPerplexity,
 )
 from lit_chunkce.metrics.per_type import PerType, PerTypeAccuracy
+from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.ops.functional import chunked_cross_entropy, distillation_loss, linear_cross_entropy, token_logprobs
 from lit_chunkce.ops.on_policy import kl_estimate, masked_whiten
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss, top_logprobs
 from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
-from lit_chunkce.packing.api import separate_documents
 from lit_chunkce.pretrained.gpt import GPT
 from lit_chunkce.pretrained.load import SavePretrained, load_pretrained
 from lit_chunkce.pretrained.parallel import ParallelGPTModule
+from lit_chunkce.scoring.api import chunk_head, separate_documents
+from lit_chunkce.scoring.objectives import (
+    model_distillation,
+    model_logprobs,
+    model_soft_cross_entropy,
+    model_token_loss,
+    model_top_logprobs,
+)
 
 if TYPE_CHECKING:
     from lit_chunkce.data import PythonTextDataModule, TextDataModule
@@ -63,12 +66,14 @@ __all__ = [
     "BitsPerByte",
     "ByPosition",
     "CharacterPerplexity",
+    "CheckReport",
     "ChunkedLMHook",
     "ChunkedLMMixin",
     "ChunkedLMModule",
     "ChunkedLoss",
     "ChunkedOutput",
     "ChunkedTuple",
+    "CompensatedAdamW",
     "Divergence",
     "Entropy",
     "HeadInfo",
@@ -93,6 +98,7 @@ __all__ = [
     "UnsupportedModelError",
     "WordPerplexity",
     "backbone_info",
+    "check_module",
     "chunk_backbone",
     "chunk_head",
     "chunked_cross_entropy",

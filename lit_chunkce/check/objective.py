@@ -11,10 +11,10 @@ from torch import Tensor
 from lit_chunkce.check.reference import PlainLoss
 from lit_chunkce.head.api import find_chunked
 from lit_chunkce.head.find import part_at
-from lit_chunkce.lightning.scoring import own_head
 from lit_chunkce.model.override import overriding
 from lit_chunkce.model.trial import trial
 from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.scoring.hidden_states import own_head
 
 _METHODS = ("chunked_loss", "token_logprobs", "token_loss", "soft_cross_entropy", "top_logprobs", "logit_chunks")
 

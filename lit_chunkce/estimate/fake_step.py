@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.optim import Optimizer
 
+from lit_chunkce.batch import read_batch
 from lit_chunkce.estimate.ledger import Kind, Ledger
 from lit_chunkce.estimate.simulation import Simulation
 from lit_chunkce.head.find import base_model
-from lit_chunkce.head.labels import as_mapping, batch_labels, shift_left
+from lit_chunkce.head.labels import shift_left
 from lit_chunkce.memory.places import PlaceTracker
 from lit_chunkce.ops.sharding import is_dtensor
 
@@ -55,8 +56,8 @@ def attach_trainer(module: LightningModule) -> None:
 
 def plain_loss(module: LightningModule, batch: Any) -> Tensor:
     """The loss as it is taken without this package: the model's own, or cross-entropy on its logits."""
-    batch, model = as_mapping(batch), dict(module.named_children()).get("model")
-    labels, needs_shift = batch_labels(batch, getattr(module, "causal", True), -100)
+    read, model = read_batch(batch, causal=getattr(module, "causal", True)), dict(module.named_children()).get("model")
+    batch, labels, needs_shift = read.fields, read.labels, read.needs_shift
     if model is None:
         output = module(batch)
     else:

@@ -1,8 +1,8 @@
-"""The public functions that chunk a model's head, undo that, and look at it."""
+"""Undo ``chunk_head``, look at a chunked head, and send it a request."""
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NoReturn, TypeVar, Unpack
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,67 +10,19 @@ from torch import Tensor, nn
 from lit_chunkce._compat.capture import inside_autograd_function, remove_pre_hook
 from lit_chunkce._untraced import untraced_frame
 from lit_chunkce._validation import check_integer
-from lit_chunkce.head.call import ModelRequest
+from lit_chunkce.head.call import ModelTask
 from lit_chunkce.head.capture.expression import compute, flat, grid, sources, with_options
 from lit_chunkce.head.capture.heads import lazy_heads
 from lit_chunkce.head.capture.view import View, join_views
 from lit_chunkce.head.errors import unsupported
-from lit_chunkce.head.find import HeadLike, base_model, find_ties, head_candidates, unwrap
+from lit_chunkce.head.find import HeadLike, head_candidates
 from lit_chunkce.head.forward import ChunkedForward, HeadInfo, installed_forward, routed_to
 from lit_chunkce.head.output import lazy_logits_in
-from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
+from lit_chunkce.model.patch import patches_in
+from lit_chunkce.model.wrappers import base_model, unwrap
+from lit_chunkce.ops.options import LossOptions
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def chunk_head(
-    model: Model,
-    head: HeadLike | None = None,
-    *,
-    label_argument: str | None = None,
-    causal: bool = True,
-    **loss_options: Unpack[LossKeywords],
-) -> Model:
-    """From now on, ``model(input_ids, labels=labels)`` gives ``.loss`` and ``.stats`` and builds no logits.
-
-    The model keeps its parameters and state_dict keys. Calls without labels give logits as before.
-
-    Args:
-        model: A Hugging Face model, or any module that returns logits [..., V] or takes their cross-entropy.
-        head: The layer that makes the logits, a weight or embedding that the model multiplies by, the dotted name of
-            either, or a list of them. By default it is found.
-        label_argument: For a plain model with its own loss, the parameter that receives its targets.
-        causal: False scores each label at its own position, whatever the model's code would do.
-        loss_options: As in ``LossOptions``.
-
-    Returns:
-        The same model, changed in place.
-
-    Example:
-        >>> model = chunk_head(GPT(vocab_size=100))
-        >>> tokens = torch.randint(100, (2, 16))
-        >>> out = model(tokens, labels=tokens)
-        >>> out.loss.shape, out.stats.nll.shape
-        (torch.Size([]), torch.Size([2, 16]))
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    check_option_names("chunk_head", loss_options)
-    core = unwrap(model)
-    old = installed_forward(core)
-    previous = core.__dict__.get("forward") if old is None else old.previous
-    forward = ChunkedForward(
-        core, head_candidates(core, head), LossOptions(**loss_options), label_argument, causal, previous
-    )
-    forward.ties = find_ties(core)
-    unchunk_head(core)
-    if old is not None and installed_forward(core) is old:  # another library's wrapper holds it
-        old.__dict__.update(forward.__dict__)
-        forward = old
-    else:
-        core.__dict__["forward"] = forward
-    core.register_forward_pre_hook(forward.name_owner, with_kwargs=True)
-    return model
 
 
 def unchunk_head(model: Model) -> Model:
@@ -82,16 +34,9 @@ def unchunk_head(model: Model) -> Model:
     Returns:
         The same model, whose calls with labels build logits again.
     """
-    for part in model.modules():
-        if (forward := installed_forward(part)) is None:
-            continue
-        remove_pre_hook(part, forward.name_owner)
-        if part.__dict__["forward"] is not forward:
-            forward.active = False
-        elif forward.previous is None:
-            del part.__dict__["forward"]
-        else:
-            part.__dict__["forward"] = forward.previous
+    for forward in patches_in(model, ChunkedForward):
+        remove_pre_hook(forward.module, forward.name_owner)
+        forward.remove()
     return model
 
 
@@ -125,7 +70,7 @@ def logit_chunks(
     """
     chunked = find_chunked(model)
     if chunked is None or head is not None:
-        core = unwrap(model) if chunked is None else chunked.model
+        core = unwrap(model) if chunked is None else chunked.module
         options, argument = (chunked.options, chunked.label_argument) if chunked else (LossOptions(), None)
         chunked = ChunkedForward(core, head_candidates(core, head), options, argument, causal=True)
     return chunks_of(model, chunked, (input_ids,), kwargs, chunk_size)
@@ -163,14 +108,14 @@ def chunks_of(
     check_integer("chunk_size", chunk_size, low=1)
     if chunked.label_argument is not None:  # without targets it may score one position only
         kwargs = {chunked.label_argument: args[0] if args else kwargs["input_ids"], **kwargs}
-    name, guesses = type(chunked.model).__name__, [chunked.paths, *chunked.other_guesses]
+    name, guesses = type(chunked.module).__name__, [chunked.paths, *chunked.other_guesses]
     errors: list[ValueError] = []
     for paths in guesses:
         reader = _LogitsOnly(name)
         try:
             with (
-                routed_to(chunked.model, lambda own, args, kwargs: own(*args, **kwargs)),
-                lazy_heads(chunked.model, paths, reader),
+                routed_to(chunked.module, lambda own, args, kwargs: own(*args, **kwargs)),
+                lazy_heads(chunked.module, paths, reader),
             ):
                 output = model(*args, **kwargs)
             break
@@ -203,7 +148,7 @@ def _no_logits(name: str) -> NoReturn:
 def find_chunked(model: nn.Module) -> ChunkedForward | None:
     """The chunked forward of the model, or of the one that PEFT wraps."""
     found = (installed_forward(unwrap(model)), installed_forward(base_model(model)))
-    return next((forward for forward in found if forward is not None and forward.active), None)
+    return next((forward for forward in found if forward is not None), None)
 
 
 def require_chunked(model: nn.Module) -> ChunkedForward:
@@ -213,9 +158,7 @@ def require_chunked(model: nn.Module) -> ChunkedForward:
 
 
 @untraced_frame
-def ask(model: nn.Module, chunked: ChunkedForward, asked: ModelRequest, args: Any, kwargs: dict[str, Any]) -> Any:
+def send_request(model: nn.Module, chunked: ChunkedForward, task: ModelTask, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call the model, through its wrappers, and have its head answer this request. ``kwargs`` hold the labels."""
-    if all(kwargs.get(name) is None for name in ("labels", "shift_labels", chunked.label_argument) if name):
-        raise ValueError("Give labels= or shift_labels=: they say which tokens to score.")
-    with routed_to(chunked.model, functools.partial(chunked.score, asked)):
+    with routed_to(chunked.module, functools.partial(chunked.score, task)):
         return model(*args, **kwargs)

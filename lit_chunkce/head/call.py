@@ -14,20 +14,19 @@ import torch
 from torch import Tensor
 
 from lit_chunkce._compat.capture import checkpoint_in_progress, has_values, inside_autograd_function
+from lit_chunkce.batch import Batch
 from lit_chunkce.head.capture.expression import Expression, grid, sources, without_casts
 from lit_chunkce.head.capture.view import View
-from lit_chunkce.head.conventions import Handover, Repeat
+from lit_chunkce.head.conventions import CallLabels, Repeat
 from lit_chunkce.head.errors import unsupported
-from lit_chunkce.head.labels import Alignment, RowAlignment, carried, shift_left
-from lit_chunkce.head.losses import Loss, main_loss, returned_logits, returned_loss
-from lit_chunkce.head.output import ChunkedOutput, build_output, own_loss
+from lit_chunkce.head.labels import Alignment, RowAlignment, TokenData, shift_left
+from lit_chunkce.head.losses import Loss, extra_losses, main_loss, returned_logits, returned_loss
+from lit_chunkce.head.output import NO_LOSS, ChunkedOutput, add_extra_losses, output_of, own_loss
 from lit_chunkce.head.run import HeadRun, run_head
 from lit_chunkce.ops.checks import check_labels
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.request import Request, Result, Targets
-
-NO_LOSS = ("logprobs", "top_logprobs", "capture")  # modes in which the model's loss is dropped
 
 
 class Teacher:
@@ -37,30 +36,32 @@ class Teacher:
         self.logits = logits
 
 
-class TokenData(NamedTuple):
-    """``Targets`` without the labels, which go through the model. All of it lines up with the caller's labels."""
-
-    token_weights: Tensor | None = None
-    per_token: tuple[Tensor, ...] = ()
-    indices: Tensor | None = None
-    probabilities: Tensor | None = None
-
-
-class ModelRequest(NamedTuple):
+class ModelTask(NamedTuple):
     """A ``Request``, and what only a model needs besides."""
 
     request: Request
     data: TokenData = TokenData()
     teacher: Teacher | None = None
     force_shift: bool = False  # shift the labels even if the model's own loss does not
+    must_shift: bool = False  # refuse if it does not
+    looks_shifted: bool = False  # refuse if it does
+    is_direct: bool = False  # the caller called the model itself, and expects a bare loss where it returns one
     copy_weights: bool = False  # for "capture": FSDP frees them when the forward ends
+
+    def with_batch(self, batch: Batch, is_first: bool) -> "ModelTask":
+        """With what the reader has found besides the labels. A first call waits, so that the head can name faults."""
+        # A caller who wants log-probabilities weights them afterwards.
+        weights = None if self.request.mode in NO_LOSS else batch.weights
+        is_known = not is_first and weights is batch.weights and self.data.indices is None
+        data = self.data._replace(token_weights=weights, known=batch.known if is_known else None)
+        return self._replace(data=data, looks_shifted=batch.looks_shifted)
 
 
 class ModelCall:
-    def __init__(self, name: str, asked: ModelRequest, handover: Handover) -> None:
-        check_labels(handover.given, asked.data.token_weights)
-        self.name, self.asked, self.handover = name, asked, handover
-        self.options, self.conventions = asked.request.options, handover.conventions
+    def __init__(self, name: str, task: ModelTask, call_labels: CallLabels) -> None:
+        check_labels(call_labels.given, task.data.token_weights)
+        self.name, self.task, self.call_labels = name, task, call_labels
+        self.options, self.conventions = task.request.options, call_labels.conventions
         self.differentiates, self.in_function = torch.is_grad_enabled(), inside_autograd_function()
         self.losses: list[Loss] = []
         self.kind = "fast"
@@ -93,7 +94,7 @@ class ModelCall:
     def label_logprobs(self, view: View, labels: Tensor) -> Tensor:
         options = self.options
         changes_loss = options.z_loss or options.label_smoothing or options.class_weights is not None
-        if self.asked.request.mode not in NO_LOSS and (changes_loss or self.asked.request.mode != "loss"):
+        if self.task.request.mode not in NO_LOSS and (changes_loss or self.task.request.mode != "loss"):
             raise unsupported(
                 self.name, "it gathers its labels' logits, which no option can change. Use F.cross_entropy."
             )
@@ -112,34 +113,39 @@ class ModelCall:
 
     def finish(self, output: Any) -> Any:
         """The output for the caller."""
-        mode = self.asked.request.mode
-        losses = sorted(self.losses, key=lambda loss: loss.aside)
-        if losses and not (losses[0].aside and own_loss(output) is None):
-            main = main_loss(self.name, losses, self.handover, mode)
+        mode, extra = self.task.request.mode, {}
+        losses = sorted(self.losses, key=lambda loss: loss.only_logged)
+        if losses and not (losses[0].only_logged and own_loss(output) is None):
+            main = main_loss(self.name, losses, self.call_labels, mode)
             run, alignment = main.run, main.alignment
             loss = None if mode in NO_LOSS else returned_loss(self.name, output, losses[0], self.conventions, mode)
         else:
-            view = returned_logits(self.name, output, self.handover)
-            alignment = RowAlignment(self.handover.needs_shift, view.rows, view.grid)
-            self.handover.adopt(self.options.ignore_index, view.rows.device)
-            labels = alignment.to_hidden(self.handover.given, self.options.ignore_index)
-            run = self._pass(view, self._targets(labels, alignment), self.asked.request, self.asked.teacher)
+            view = returned_logits(self.name, output, self.call_labels)
+            alignment = RowAlignment(self.call_labels.needs_shift, view.rows, view.grid)
+            self.call_labels.adopt(self.options.ignore_index, view.rows.device)
+            labels = alignment.to_hidden(self.call_labels.given, self.options.ignore_index)
+            targets = self._targets(labels, alignment)._replace(known=self.task.data.known)
+            run = self._pass(view, targets, self.task.request, self.task.teacher)
+            if mode not in NO_LOSS:
+                output, extra = extra_losses(self.name, output)
             loss = run.result.value.to(view.device)
             loss = alignment.to_labels(loss) if loss.ndim and mode not in NO_LOSS else loss
         self.alignment = alignment
         if run.captured is not None:
             return ChunkedOutput(teacher=Teacher(run.captured))
-        return output_of(run.result, alignment, self.asked.request, output, loss)
+        result = output_of(run.result, alignment, self.task.request, output, loss)
+        add_extra_losses(result, extra, self.task.request)
+        return result
 
     def _loss(self, view: View, target: Tensor, options: LossOptions, reduction: str, own_ignore: int | None) -> Tensor:
-        handover, ours = self.handover, options.ignore_index
-        aside = view.detached and self.differentiates  # the model only logs this one
-        first = not aside and all(loss.aside for loss in self.losses)
+        call_labels, ours = self.call_labels, options.ignore_index
+        only_logged = view.detached and self.differentiates  # the model only logs this one
+        first = not only_logged and all(loss.only_logged for loss in self.losses)
         if options.reduction not in ("mean", reduction) and (reduction != "mean" or not first):
             raise unsupported(
                 self.name, f"it reduces the loss itself, so reduction={options.reduction!r} cannot apply."
             )
-        extras = self.asked.data
+        extras = self.task.data
         if reduction == "none" and extras.token_weights is not None:
             raise unsupported(self.name, "it reduces the loss itself, so it takes no token weights.")
         view = view.pruned()
@@ -147,16 +153,16 @@ class ModelCall:
         target = target if own_ignore in (None, ours) else target.masked_fill(target == own_ignore, ours)
         seen = target.new_full((view.grid.numel(),), ours).index_copy_(0, view.rows.flatten(), target.flatten())
         labels = seen = seen.view(view.grid)
-        handover.adopt(ours if own_ignore is None else own_ignore, seen.device)
+        call_labels.adopt(ours if own_ignore is None else own_ignore, seen.device)
 
         holds = None
-        alignment = handover.placement(seen.shape) if handover.source == "caller" and first else None
+        alignment = call_labels.placement(seen.shape) if call_labels.source == "caller" and first else None
         if alignment is None:
             may_wait = not first or self._must_read_alignment(seen)
-            alignment, holds = handover.alignment_of(seen, may_wait, gathered=own_ignore is None)
+            alignment, holds = call_labels.alignment_of(seen, may_wait, gathered=own_ignore is None)
             self.conventions.lines_up |= first and may_wait and alignment is not None
             if (
-                handover.source == "causal"
+                call_labels.source == "causal"
                 and first
                 and alignment is not None
                 and not self.conventions.needs_own_labels
@@ -164,13 +170,13 @@ class ModelCall:
                 assert holds is not None
                 labels = torch.where(holds & ~torch.as_tensor(alignment.shifted), shift_left(seen, ours), seen)
                 alignment.shifted = holds
-        elif not handover.uses_own_labels(reduction):
-            labels = alignment.to_hidden(handover.given, ours)
+        elif not call_labels.uses_own_labels(reduction):
+            labels = alignment.to_hidden(call_labels.given, ours)
 
-        request = self.asked.request
+        request = self.task.request
         # Without gradients, a loss that is only logged looks like the real one. So both get the request.
-        asked = first or (request.mode != "loss" and not aside and self._repeats_first_loss(view, seen))
-        if not asked:
+        is_served = first or (request.mode != "loss" and not only_logged and self._repeats_first_loss(view, seen))
+        if not is_served:
             request = Request("loss", options)
         reduced = options.reduction if reduction == "mean" else reduction
         # A mean or a sum keeps a gradient of the weight's size until backward, which many small losses cannot afford.
@@ -179,8 +185,13 @@ class ModelCall:
         wants_logsumexp = self.conventions.takes_logsumexp and request.mode == "loss"
         request = replace(request, options=options, logsumexp=wants_logsumexp)
         targets = self._targets(labels, alignment, holds)
-        run = self._pass(view, targets, request, self.asked.teacher if asked else None)
-        self.losses.append(loss := Loss(view, seen, run, alignment, reduction, own_ignore, aside))
+        if first and own_ignore is not None and extras.known is not None:
+            if holds is not None and self.conventions.keeps_labels is None:
+                self.conventions.keeps_labels = bool(holds)
+            if (labels is not seen and holds is None) or (holds is not None and self.conventions.keeps_labels):
+                targets = targets._replace(known=extras.known)
+        run = self._pass(view, targets, request, self.task.teacher if is_served else None)
+        self.losses.append(loss := Loss(view, seen, run, alignment, reduction, own_ignore, only_logged))
 
         value = run.result.value
         if request.mode in NO_LOSS:  # the model's loss code gets zeros, and its result is dropped
@@ -194,40 +205,32 @@ class ModelCall:
         return loss.returned
 
     def _repeats_first_loss(self, view: View, labels: Tensor) -> bool:
-        first = next(loss for loss in self.losses if not loss.aside)
+        first = next(loss for loss in self.losses if not loss.only_logged)
         same = [without_casts(part) for part in view.parts] == [without_casts(part) for part in first.view.parts]
         return same and has_values(labels) and torch.equal(labels, first.labels)
 
     def _must_read_alignment(self, seen: Tensor) -> bool:
         """Labels of the same shape need no reading: if they do not correspond, the statistics just stay in place."""
-        extras = self.asked.data
+        extras = self.task.data
         if extras.per_token or extras.indices is not None:
             return True
         unweighted = extras.token_weights is None
-        same_shape = seen.shape == self.handover.given.shape
+        same_shape = seen.shape == self.call_labels.given.shape
         return not self.conventions.lines_up and not (same_shape and (unweighted or self.options.static_shapes))
 
     def _targets(self, labels: Tensor, alignment: Alignment | None, holds: Tensor | None = None) -> Targets:
-        extras = self.asked.data
+        extras = self.task.data
         if extras.token_weights is None and not extras.per_token and extras.indices is None:
             return Targets(labels)
         if alignment is None:
-            if not self.losses and self.handover.learn(labels, None, uses_own_labels=False):
+            if not self.losses and self.call_labels.learn(labels, None, uses_own_labels=False):
                 raise Repeat
             raise unsupported(self.name, "it rearranges its labels, so token_weights and the like cannot follow them.")
-
-        def moved(values: Tensor | None) -> Any:
-            shape = self.handover.given.shape
-            return None if values is None else carried(alignment.to_hidden, values.to(labels.device), shape)
-
-        weights = extras.token_weights
-        weights = None if weights is None else alignment.to_hidden(weights.to(labels.device), 0)
-        if weights is not None and holds is not None:  # not read from the device, so a misfit has to show in this way
-            weights = weights.where(holds, torch.nan)
-        if (indices := moved(extras.indices)) is not None and indices.ndim > labels.ndim:
-            ignored = self.options.ignore_index  # as in the function, a position with no target does not count
-            labels = labels.masked_fill((indices.long() == ignored).flatten(labels.ndim).all(-1), ignored)
-        return Targets(labels, weights, tuple(map(moved, extras.per_token)), indices, moved(extras.probabilities))
+        targets = extras.targets(labels, alignment, self.call_labels.given.shape, self.options.ignore_index)
+        if targets.token_weights is None or holds is None:
+            return targets
+        # Whether the labels line up was not read from the device, so a misfit has to show as NaN.
+        return targets._replace(token_weights=targets.token_weights.where(holds, torch.nan))
 
     def _pass(self, view: View, targets: Targets, request: Request, teacher: Teacher | None = None) -> HeadRun:
         if checkpoint_in_progress() is not self._checkpoint and torch.is_grad_enabled():
@@ -240,7 +243,7 @@ class ModelCall:
             if len(view.parts) > 1:
                 return self._pass_over_heads(view, targets, request)
             logits = None if teacher is None else teacher.logits
-            run = run_head(self.name, view.parts[0], targets, request, logits, self.asked.copy_weights)
+            run = run_head(self.name, view.parts[0], targets, request, logits, self.task.copy_weights)
         self.kind = run.kind if run.kind != "fast" else self.kind
         return run
 
@@ -276,7 +279,7 @@ class ModelCall:
             known, values = torch.zeros(view.grid, dtype=torch.bool, device=view.rows.device), None
             for loss in self.losses:
                 result = loss.run.result
-                if tuple(map(without_casts, loss.view.parts)) == logits and self.asked.request.mode == "loss":
+                if tuple(map(without_casts, loss.view.parts)) == logits and self.task.request.mode == "loss":
                     self.conventions.takes_logsumexp |= name == "logsumexp"
                     assert result.stats is not None
                     found = result.logsumexp if name == "logsumexp" else result.stats.predictions
@@ -290,28 +293,6 @@ class ModelCall:
             others = rest.stats.predictions if rest.logsumexp is None else rest.logsumexp
             self._reads[key] = others if values is None else values.where(known, others)
         return self._reads[key].flatten()[view.rows].to(view.device)
-
-
-def output_of(result: Result, alignment: Alignment | None, request: Request, output: Any, loss: Any) -> Any:
-    """A pass's result at the caller's labels, beside the model's other outputs."""
-    assert result.stats is not None
-    ignored, shape = request.options.ignore_index, result.stats.mask.shape
-    stats = result.stats if alignment is None else alignment.stats_to_labels(result.stats, ignored)
-    if request.mode not in NO_LOSS:
-        return build_output(output, loss, stats, result.total_weight)
-    fields = {
-        "logprobs": (result.value, -torch.inf if result.indices is not None else 0),
-        "entropy": (result.entropy, 0),
-        "indices": (result.indices, ignored),
-    }
-    return ChunkedOutput(
-        stats=stats,
-        **{
-            name: values if alignment is None else carried(alignment.to_labels, values, shape, fill)
-            for name, (values, fill) in fields.items()
-            if values is not None
-        },
-    )
 
 
 def _reduced(losses: Tensor, total_weight: Tensor, reduction: str) -> Tensor:

@@ -34,9 +34,11 @@ class Conventions:
     loss_position: int | None = None  # in a tuple of outputs
     lines_up: bool = False  # its labels were found to be the caller's, so that need not be read from the device again
     takes_logsumexp: bool = False
+    keeps_labels: bool | None = None  # its first loss counts no token that the caller's labels do not
+    shift_checked: bool = False
 
 
-class Handover:
+class CallLabels:
     """One call's labels. ``given`` are the caller's, and ``handed`` what the model gets.
 
     ``source`` says whose labels the first loss uses: "model" (whatever its code makes of them), "causal" (the same, but

@@ -1,8 +1,6 @@
 """The error for a model that cannot be chunked."""
 
-
-class UnsupportedModelError(ValueError):
-    """The model does something that needs its whole logits. The message says what, and what to write instead."""
+from lit_chunkce.model.errors import UnsupportedModelError as UnsupportedModelError
 
 
 class HeadNotUsed(UnsupportedModelError):

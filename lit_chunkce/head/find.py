@@ -1,4 +1,4 @@
-"""Find a model's head, and see through the wrappers that strategies put around modules.
+"""Find a model's head.
 
 A head is named by a dotted path, in which wrappers do not count. The path leads to a module, or to a weight that the
 model multiplies by itself.
@@ -9,9 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_chunkce._compat.capture import is_fsdp_managed, own_parameter, slots, wrapped_module
 from lit_chunkce._compat.capture import is_fsdp_unit as is_fsdp_unit
+from lit_chunkce._compat.capture import own_parameter, slots
 from lit_chunkce.head.errors import unsupported
+from lit_chunkce.model.wrappers import base_model as base_model
+from lit_chunkce.model.wrappers import is_under_fsdp as is_under_fsdp
+from lit_chunkce.model.wrappers import unwrap as unwrap
 from lit_chunkce.ops.sharding import is_dtensor
 
 HeadLike = str | nn.Module | nn.Parameter | Sequence[str | nn.Module | nn.Parameter]
@@ -19,23 +22,6 @@ Paths = tuple[str, ...]
 Ties = list[tuple[str, str]]
 
 _USUAL_NAMES = ("lm_head", "head", "output", "output_layer", "embed_out", "unembed", "to_logits")
-
-
-def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside the wrappers of Fabric, DDP, FSDP1, ``torch.compile`` and activation checkpointing."""
-    inner = wrapped_module(module)
-    return module if inner is None else unwrap(inner)
-
-
-def base_model(module: nn.Module) -> nn.Module:
-    """As ``unwrap``, and inside PEFT's wrapper too."""
-    core: Any = unwrap(module)
-    base: nn.Module = core.get_base_model() if hasattr(type(core), "get_base_model") else core
-    return base
-
-
-def is_under_fsdp(model: nn.Module) -> bool:
-    return any(map(is_fsdp_managed, model.modules()))
 
 
 def part_at(model: nn.Module, path: str) -> nn.Module | Tensor:

@@ -1,109 +1,16 @@
-"""The label convention: from a batch to the labels at each hidden state, and from there back to the caller's."""
+"""Move values between the caller's labels and the hidden states that predict them."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lit_chunkce._compat.capture import has_values
+from lit_chunkce.batch import METRIC_KEYS as BATCH_ONLY  # noqa: F401
+from lit_chunkce.documents import document_starts as document_starts
+from lit_chunkce.ops.request import KnownLabels, Targets
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
-
-BATCH_ONLY = ("type_ids", "num_bytes", "num_chars", "num_words")  # for the metrics, unless a model names them
-LIKE_TARGETS = ("label", "label_ids", "target", "targets", "target_ids", "y", "shifted_labels", "shift_label")
-_LIKE_LABELS = (*LIKE_TARGETS, "loss_mask", "label_mask", "completion_mask", "assistant_mask", "assistant_masks")
-_TOKEN_FIELDS = ("input_ids", "decoder_input_ids", "labels", "shift_labels")
-WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # how token files are stored; few operations take them
-_NARROW_INTEGERS = (torch.uint8, torch.int8, torch.int16, *WIDE_UNSIGNED)
-
-
-def as_mapping(batch: Any) -> Mapping[str, Any]:
-    """The batch as a mapping, with token ids in a dtype that an embedding takes."""
-    if isinstance(batch, Mapping):
-        narrow = [name for name in _TOKEN_FIELDS if getattr(batch.get(name), "dtype", None) in _NARROW_INTEGERS]
-        return {**batch, **{name: batch[name].long() for name in narrow}} if narrow else batch
-    if isinstance(batch, Tensor):
-        return as_mapping({"input_ids": batch})
-    if isinstance(batch, (tuple, list)) and len(batch) in (1, 2) and all(isinstance(part, Tensor) for part in batch):
-        return as_mapping(dict(zip(("input_ids", "shift_labels"), batch, strict=False)))
-    found = [type(part).__name__ for part in batch[:8]] if isinstance(batch, (tuple, list)) else type(batch).__name__
-    raise TypeError(f"A batch must be a mapping with 'input_ids', or a pair of tensors (inputs, targets), not {found}.")
-
-
-def batch_labels(batch: Mapping[str, Any], causal: bool, ignore_index: int) -> tuple[Tensor, bool]:
-    """The batch's labels, and whether they still have to be shifted."""
-    if batch.get("shift_labels") is not None:
-        return batch["shift_labels"], False
-    if batch.get("labels") is not None:
-        return batch["labels"], causal
-    if "input_ids" not in batch:
-        raise ValueError(f"A batch needs 'input_ids', 'labels' or 'shift_labels'; this one has {list(batch)}.")
-    inputs = batch["input_ids"]
-    skipped = torch.zeros_like(inputs, dtype=torch.bool)
-    mask = batch.get("attention_mask")
-    if mask is not None and mask.shape == inputs.shape:
-        skipped |= mask == 0
-        if causal:  # the first token after left padding, or of another document in a mask that numbers them
-            skipped[..., 1:] |= mask[..., 1:] != mask[..., :-1]
-    elif mask is not None:
-        raise ValueError(f"An attention_mask of shape {tuple(mask.shape)} does not show the padding. Give 'labels'.")
-    if causal and batch.get("position_ids") is not None:
-        skipped |= document_starts(batch["position_ids"], inputs.ndim)
-    return inputs.long().masked_fill(skipped, ignore_index), causal
-
-
-def warn_of_unread_labels(batch: Mapping[str, Any], label_argument: str | None = None) -> None:
-    given = ("labels", "shift_labels", "token_weights", label_argument)
-    if "input_ids" not in batch or any(batch.get(name) is not None for name in given if name):
-        return
-    for name in _LIKE_LABELS:
-        if isinstance(batch.get(name), Tensor) and batch[name].shape == batch["input_ids"].shape:
-            warnings.warn(
-                f"The batch's {name!r} is not read, and its inputs serve as its labels. Give 'labels' (lined up with "
-                "the inputs) or 'shift_labels' (shifted already), with the ignore index where a token does not count.",
-                stacklevel=1,
-            )
-
-
-class LabelWatch:
-    """Warns of the two usual mistakes in a batch's labels: another name, and a shift that was done already."""
-
-    settled = False  # reading the labels waits for the device, so it ends with the first batch that shows anything
-
-    def check(
-        self, batch: Mapping[str, Any], causal: bool, ignore_index: int, label_argument: str | None = None
-    ) -> None:
-        warn_of_unread_labels(batch, label_argument)
-        if causal and batch.get("shift_labels") is None:
-            self.check_shift(batch.get("input_ids"), batch.get("labels"), ignore_index)
-
-    def check_shift(self, inputs: Any, labels: Any, ignore_index: int, shifted: bool | Tensor = True) -> None:
-        """``shifted`` says whether the loss shifts ``labels``."""
-        if self.settled or labels is inputs or not (isinstance(inputs, Tensor) and isinstance(labels, Tensor)):
-            return
-        if inputs.shape != labels.shape or not inputs.ndim or not has_values(labels):
-            return
-        labels, inputs = labels[..., :-1].long(), inputs.to(labels.device).long()
-        counted = labels != ignore_index
-        differences = [((labels != other) & counted & shifted).sum() for other in (inputs[..., :-1], inputs[..., 1:])]
-        from_own, from_next, count = torch.stack([*differences, counted.sum()]).tolist()
-        self.settled = count > 2
-        if self.settled and 4 * from_next < from_own:  # a few differ where packed documents meet
-            warnings.warn(
-                "The 'labels' are the inputs shifted by one already, and a causal model shifts them again, so it is "
-                "scored on the token after next. Give them as 'shift_labels'.",
-                stacklevel=1,
-            )
-
-
-def document_starts(position_ids: Tensor, ndim: int) -> Tensor:
-    while position_ids.ndim > ndim:  # multimodal positions have one row per axis, and the first counts tokens
-        position_ids = position_ids[0]
-    starts = torch.ones_like(position_ids, dtype=torch.bool)
-    starts[..., 1:] = position_ids[..., 1:] <= position_ids[..., :-1]
-    return starts
 
 
 def shift_left(values: Tensor, fill: int) -> Tensor:
@@ -185,3 +92,25 @@ def carried(move: Callable[[Tensor, int], Tensor], values: Tensor, shape: torch.
     source = move(torch.arange(shape.numel(), device=values.device).view(shape), -1)
     taken = values.reshape(shape.numel(), *values.shape[len(shape) :])[source]
     return taken.masked_fill((source < 0).view(*source.shape, *[1] * (values.ndim - len(shape))), fill)
+
+
+class TokenData(NamedTuple):
+    """``Targets`` without the labels, which go through the model. All of it lines up with the caller's labels."""
+
+    token_weights: Tensor | None = None
+    per_token: tuple[Tensor, ...] = ()
+    indices: Tensor | None = None
+    probabilities: Tensor | None = None
+    known: KnownLabels | None = None
+
+    def targets(self, labels: Tensor, alignment: Alignment, shape: torch.Size, ignore_index: int) -> Targets:
+        """Beside ``labels``, which are at the hidden states already. ``shape`` is that of the caller's labels."""
+
+        def moved(values: Tensor | None) -> Any:
+            return None if values is None else carried(alignment.to_hidden, values.to(labels.device), shape)
+
+        weights = None if self.token_weights is None else alignment.to_hidden(self.token_weights.to(labels.device), 0)
+        if (indices := moved(self.indices)) is not None and indices.ndim > labels.ndim:
+            has_no_target = (indices.long() == ignore_index).flatten(labels.ndim).all(-1)
+            labels = labels.masked_fill(has_no_target, ignore_index)  # as in the function, it does not count
+        return Targets(labels, weights, tuple(map(moved, self.per_token)), indices, moved(self.probabilities))

@@ -1,7 +1,9 @@
 """When a model's forward has ended: which of its losses the statistics describe, or which logits are left to score."""
 
 import functools
+import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,13 +13,15 @@ from torch import Tensor
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce.head.capture.expression import joined, sources
 from lit_chunkce.head.capture.view import View, join_views
-from lit_chunkce.head.conventions import Conventions, Handover, Repeat
+from lit_chunkce.head.conventions import CallLabels, Conventions, Repeat
 from lit_chunkce.head.errors import unsupported
 from lit_chunkce.head.labels import Alignment
 from lit_chunkce.head.output import is_real, lazy_logits_in, named_parts, own_loss
 from lit_chunkce.head.run import HeadRun
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
+
+_LIKE_LOSS = re.compile(r"loss|aux|penalt|regulari")
 
 
 @dataclass(eq=False)
@@ -30,7 +34,7 @@ class Loss:
     alignment: Alignment | None
     reduction: str  # the model's
     own_ignore_index: int | None  # None for a gather, which ignores nothing
-    aside: bool  # taken without gradients in a call that has them
+    only_logged: bool  # taken without gradients in a call that has them
     returned: Tensor | None = None  # what the model got
 
     def with_stats(self, stats: TokenStats, total_weight: Tensor, labels: Tensor) -> "Loss":
@@ -38,25 +42,25 @@ class Loss:
         return replace(self, run=self.run._replace(result=result), labels=labels)
 
 
-def main_loss(name: str, losses: list[Loss], handover: Handover, mode: str) -> Loss:
+def main_loss(name: str, losses: list[Loss], call_labels: CallLabels, mode: str) -> Loss:
     """Raises ``Repeat`` if the losses show that the model was handed its labels in the wrong form."""
     first, several = losses[0], len(losses) > 1
-    main = _main_among(losses, handover) if several else first
-    if (main is not first or first.aside) and mode != "loss":
+    main = _main_among(losses, call_labels) if several else first
+    if (main is not first or first.only_logged) and mode != "loss":
         raise unsupported(name, f"{mode} needs its first loss to cover all of its labels. Take that one in one piece.")
-    replaced = handover.source != "model" and not handover.uses_own_labels(first.reduction)
-    handover.conventions.needs_own_labels |= several
-    own = handover.uses_own_labels(first.reduction)
+    replaced = call_labels.source != "model" and not call_labels.uses_own_labels(first.reduction)
+    call_labels.conventions.needs_own_labels |= several
+    own = call_labels.uses_own_labels(first.reduction)
     own_ignore_index = first.own_ignore_index if several or first.reduction != "mean" else None
-    if handover.learn(main.labels, own_ignore_index, own) or (several and replaced):
+    if call_labels.learn(main.labels, own_ignore_index, own) or (several and replaced):
         raise Repeat
 
     if main.own_ignore_index is None:
-        main = _without_ignored(main, handover)
-    source, given = handover.source, handover.given
+        main = _without_ignored(main, call_labels)
+    source, given = call_labels.source, call_labels.given
     if (source == "caller" and (own or main.alignment is None)) or (source == "causal" and several):
-        place = handover.placement(main.labels.shape)
-        if place is None or (has_values(given) and not place.fits(given, main.labels, handover.ignore_index)):
+        place = call_labels.placement(main.labels.shape)
+        if place is None or (has_values(given) and not place.fits(given, main.labels, call_labels.ignore_index)):
             raise unsupported(
                 name,
                 f"the labels of its own loss, {tuple(main.labels.shape)}, do not line up with those given, "
@@ -66,12 +70,12 @@ def main_loss(name: str, losses: list[Loss], handover: Handover, mode: str) -> L
     return main
 
 
-def _main_among(losses: list[Loss], handover: Handover) -> Loss:
+def _main_among(losses: list[Loss], call_labels: CallLabels) -> Loss:
     """The first loss over all of the caller's labels. Failing that, the first head's losses as pieces of one."""
-    given, first = handover.given, losses[0]
+    given, first = call_labels.given, losses[0]
 
     def aligned(loss: Loss) -> Loss:
-        loss.alignment = handover.alignment_of(loss.labels, True, gathered=loss.own_ignore_index is None)[0]
+        loss.alignment = call_labels.alignment_of(loss.labels, True, gathered=loss.own_ignore_index is None)[0]
         return loss
 
     whole = [loss for loss in losses if loss.view.rows.numel() >= given.numel() - given[..., :1].numel()]
@@ -97,12 +101,12 @@ def _overlaid(under: TokenStats, over: TokenStats) -> TokenStats:
     return TokenStats(**{name: value.where(under.mask, getattr(over, name)) for name, value in fields})
 
 
-def _without_ignored(loss: Loss, handover: Handover) -> Loss:
+def _without_ignored(loss: Loss, call_labels: CallLabels) -> Loss:
     """A gather scores the ignored positions too. The model masks them afterwards, and so do the statistics."""
-    stats, ignored = loss.run.result.stats, handover.ignore_index
-    if stats is None or loss.alignment is None or not handover.reach_model:
+    stats, ignored = loss.run.result.stats, call_labels.ignore_index
+    if stats is None or loss.alignment is None or not call_labels.reach_model:
         return loss
-    counted = stats.mask & (loss.alignment.to_hidden(handover.given, ignored) != ignored)
+    counted = stats.mask & (loss.alignment.to_hidden(call_labels.given, ignored) != ignored)
     fields = present_fields(stats).items()
     stats = TokenStats(**{name: value.masked_fill(~counted, masked_value(name, ignored)) for name, value in fields})
     return loss.with_stats(stats, counted.sum().to(stats.nll.dtype), stats.labels)
@@ -157,9 +161,9 @@ def _depends_on(result: Tensor, source: Tensor) -> bool:
     return False
 
 
-def returned_logits(name: str, output: Any, handover: Handover) -> View:
+def returned_logits(name: str, output: Any, call_labels: CallLabels) -> View:
     """For a model that took no loss: its logits, with one position for each label."""
-    shape = handover.given.shape
+    shape = call_labels.given.shape
     views = [logits.view_ for logits in {id(logits): logits for logits in lazy_logits_in(output)}.values()]
     if len(views) > 1 and sum(view.rows.numel() for view in views) == shape.numel():  # chunks along the sequence
         whole = (
@@ -174,7 +178,7 @@ def returned_logits(name: str, output: Any, handover: Handover) -> View:
             f"it takes no cross-entropy of its head, and returns {len(views)} sets of logits. Return the logits to "
             "score, stacked if there are several, or take their losses in its forward.",
         )
-    if handover.source != "caller" and own_loss(output) is not None:
+    if call_labels.source != "caller" and own_loss(output) is not None:
         raise unsupported(name, "its loss does not come from this head. Name the right one with head=.")
     view = views[0].pruned()
     if view.rows.ndim == 1 and view.rows.numel() == shape.numel():  # flattened, ready for a loss
@@ -185,3 +189,30 @@ def returned_logits(name: str, output: Any, handover: Handover) -> View:
             "If it computes its own loss, name the parameter for its targets with label_argument=."
         )
     return view
+
+
+def extra_losses(name: str, output: Any) -> tuple[Any, dict[str, Tensor]]:
+    """For a model that took no cross-entropy: its output without the losses that it returns, and those by name."""
+    named = named_parts(output)
+    parts = named if named is not None else dict(enumerate(output)) if isinstance(output, (tuple, list)) else {}
+    losses: dict[str, Tensor] = {}
+    kept = dict(parts)
+    for key, part in parts.items():
+        scalars = _scalars(str(key), part)
+        if scalars and isinstance(key, str) and _LIKE_LOSS.search(key):
+            losses |= scalars
+            del kept[key]
+        elif any(scalar.requires_grad for scalar in scalars.values()):
+            raise unsupported(
+                name,
+                f"its output {key!r} is a scalar with a gradient, which no loss would train. Return a dict with "
+                "'logits' and 'aux_loss' to have it added, or detach it if it is only logged.",
+            )
+    return (kept if losses else output), losses
+
+
+def _scalars(name: str, value: Any) -> dict[str, Tensor]:
+    if isinstance(value, (Mapping, list, tuple)):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {path: scalar for key, item in items for path, scalar in _scalars(f"{name}/{key}", item).items()}
+    return {name: value} if is_real(value) and value.is_floating_point() and value.shape in ((), (1,)) else {}

@@ -6,12 +6,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lit_chunkce._compat.capture import register_container
 from lit_chunkce.head.capture.logits import LazyLogits
+from lit_chunkce.head.labels import Alignment, carried
+from lit_chunkce.ops.request import Request, Result
 from lit_chunkce.ops.stats import TokenStats, present_fields
 
+NO_LOSS = ("logprobs", "top_logprobs", "capture")  # modes in which the model's loss is dropped
 _NONE_IF_ABSENT = ("logits", "aux_loss", "past_key_values", "cache", "hidden_states", "attentions")
 
 
@@ -19,6 +23,7 @@ class ChunkedOutput(OrderedDict[str, Any]):
     """Read by attribute, key or position, like a Hugging Face output. It has ``loss`` and ``stats``, and no logits.
 
     ``total_weight`` is what the mean divided by: the number of counted tokens, or the sum of their weights.
+    ``extra_losses``, where a model has any, are the named terms that ``loss`` holds besides the head's.
     """
 
     loss: Tensor
@@ -193,6 +198,18 @@ def build_output(output: Any, loss: Tensor, stats: TokenStats, total_weight: Ten
     return ChunkedOutput({"loss": loss} | others | {"loss": loss, "stats": stats, "total_weight": total_weight})
 
 
+def add_extra_losses(output: Any, losses: Mapping[str, Tensor], request: Request) -> None:
+    """Add a model's own terms to the loss. They then stand only under ``extra_losses``, so none is added twice."""
+    if not losses or request.mode in NO_LOSS:
+        return
+    if request.options.reduction == "none":
+        if any(loss.requires_grad for loss in losses.values()):
+            raise ValueError(f"reduction='none' leaves no loss to add the model's {list(losses)} to. Use 'mean'.")
+        return
+    output.loss = sum((loss.reshape(()).to(output.loss.device) for loss in losses.values()), output.loss)
+    output.extra_losses = {name: loss.detach().reshape(()) for name, loss in losses.items()}
+
+
 def _flatten_tuple(output: ChunkedTuple) -> tuple[list[Any], list[bool]]:
     present = [part for part in output.outputs if part is not None]
     return [output.loss, output.stats, output.total_weight, *present], [part is None for part in output.outputs]
@@ -214,3 +231,25 @@ register_container(
     lambda output: (list(output.values()), list(output)),
     lambda values, names: ChunkedOutput(zip(names, values, strict=True)),
 )
+
+
+def output_of(result: Result, alignment: Alignment | None, request: Request, output: Any, loss: Any) -> Any:
+    """A pass's result at the caller's labels, beside the model's other outputs."""
+    assert result.stats is not None
+    ignored, shape = request.options.ignore_index, result.stats.mask.shape
+    stats = result.stats if alignment is None else alignment.stats_to_labels(result.stats, ignored)
+    if request.mode not in NO_LOSS:
+        return build_output(output, loss, stats, result.total_weight)
+    fields = {
+        "logprobs": (result.value, -torch.inf if result.indices is not None else 0),
+        "entropy": (result.entropy, 0),
+        "indices": (result.indices, ignored),
+    }
+    return ChunkedOutput(
+        stats=stats,
+        **{
+            name: values if alignment is None else carried(alignment.to_labels, values, shape, fill)
+            for name, (values, fill) in fields.items()
+            if values is not None
+        },
+    )

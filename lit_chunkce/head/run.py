@@ -22,7 +22,6 @@ from lit_chunkce._compat.capture import (
     has_values,
     is_checkpoint_wrapper,
     is_fsdp_unit,
-    shallow_copy,
     version_of,
 )
 from lit_chunkce._untraced import untraced
@@ -39,12 +38,18 @@ from lit_chunkce.head.capture.expression import (
 )
 from lit_chunkce.head.capture.fold import fold, rescales
 from lit_chunkce.head.capture.products import is_plain_weight
-from lit_chunkce.head.capture.routing import overriding, plain_type
 from lit_chunkce.head.errors import unsupported
-from lit_chunkce.head.find import unwrap
 from lit_chunkce.head.probe import probe, record
 from lit_chunkce.head.recompute import score_by_recomputing
-from lit_chunkce.head.rewind import leaving_random_state, random_state
+from lit_chunkce.model.copy import copy_module
+from lit_chunkce.model.override import overriding, plain_type
+from lit_chunkce.model.random_state import (
+    capture_random_state,
+    drawing_device,
+    keeping_random_state,
+    restore_random_state,
+)
+from lit_chunkce.model.wrappers import unwrap
 from lit_chunkce.ops.request import Request, Result, Targets
 from lit_chunkce.ops.score import score
 from lit_chunkce.ops.sharding import is_dtensor
@@ -141,11 +146,12 @@ def _open(name: str, core: Any, forward: Callable[..., Any], hidden: Tensor, cal
     verdict = probe(name, core, hidden, call.vocab)
     if verdict.recordable:
         # Logits that are read twice must have the same dropout both times.
-        with leaving_random_state(hidden) if call.rewind else contextlib.nullcontext():
+        device = drawing_device(hidden)
+        with keeping_random_state(device) if call.rewind else contextlib.nullcontext():
             if call.rewind:
-                call.rewind[0]()
+                restore_random_state(call.rewind[0], device)
             else:
-                call.rewind.append(random_state(hidden))
+                call.rewind.append(capture_random_state(device))
             recorded = record(name, forward, hidden, call.vocab)
         if recorded is not None:
             return recorded
@@ -154,9 +160,7 @@ def _open(name: str, core: Any, forward: Callable[..., Any], hidden: Tensor, cal
             name, "its head updates its buffers at each call, and would for each chunk. Put it in eval mode."
         )
     # Backward runs the head again, and must find it as it is now.
-    return Opaque(
-        hidden, call.vocab, call.autocast_dtype, shallow_copy(core, plain_type), hidden.ndim, verdict.row_multiple
-    )
+    return Opaque(hidden, call.vocab, call.autocast_dtype, copy_module(core), hidden.ndim, verdict.row_multiple)
 
 
 def _score(
@@ -188,13 +192,13 @@ def _score(
             return HeadRun(score(head, targets, request, taught), "fast")
     if any(is_dtensor(part.hidden) for part in (*parts, *(sources(teacher) if teacher else ()))):
         raise unsupported(name, "with a sharded vocabulary, a head and its teacher's must be plain linear layers.")
-    return HeadRun(score_by_recomputing(logits, targets, request, teacher), "recomputed")
+    return HeadRun(score_by_recomputing(logits, targets._replace(known=None), request, teacher), "recomputed")
 
 
 def _to(device: torch.device, value: Any) -> Any:
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return tuple(_to(device, item) for item in value)
-    return None if value is None else value.to(device)
+    return value.to(device) if isinstance(value, Tensor) else value
 
 
 def _with_own_weights(source: Product) -> Product:

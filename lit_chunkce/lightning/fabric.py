@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from lit_chunkce._compat import private
 from lit_chunkce.backbone import api as backbone
-from lit_chunkce.head.api import chunk_head, find_chunked
-from lit_chunkce.head.find import unwrap
+from lit_chunkce.head.api import find_chunked
+from lit_chunkce.model.hub_kernels import drop_hub_kernels
+from lit_chunkce.model.wrappers import unwrap
 from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
+from lit_chunkce.scoring.api import chunk_head
+from lit_chunkce.scoring.calls import Packing
 
 
 class ChunkedLMHook:
@@ -27,6 +30,8 @@ class ChunkedLMHook:
         label_argument: For a plain model with its own loss, the parameter that receives its targets.
         causal: False scores each label at its own position.
         chunk_backbone: Also give each model ``chunk_backbone``. A dict holds its options.
+        attend_across_documents: Let the documents of a packed row see each other.
+        document_isolation: As for ``ChunkedLMModule``.
         loss_options: As in ``LossOptions``.
 
     Example:
@@ -45,15 +50,20 @@ class ChunkedLMHook:
         label_argument: str | None = None,
         causal: bool = True,
         chunk_backbone: bool | dict[str, Any] = False,
+        attend_across_documents: bool = False,
+        document_isolation: str = "auto",
         **loss_options: Unpack[LossKeywords],
     ) -> None:
         check_option_names("ChunkedLMHook", loss_options)
         LossOptions(**loss_options)
+        Packing(document_isolation, attend_across_documents)
         self._backbone = backbone.backbone_options(chunk_backbone)
         self._arguments: dict[str, Any] = {
             "head": head,
             "label_argument": label_argument,
             "causal": causal,
+            "attend_across_documents": attend_across_documents,
+            "document_isolation": document_isolation,
             **loss_options,
         }
         self._skipped: list[weakref.ref[nn.Module]] = []
@@ -94,6 +104,7 @@ class ChunkedLMHook:
             raise TypeError("ChunkedLMHook is not a callback. Call ChunkedLMHook().attach(fabric) before the set-up.")
 
     def _prepare(self, model: nn.Module) -> None:
+        drop_hub_kernels(model)
         if any(unwrap(model) is skipped() for skipped in self._skipped):
             return
         try:

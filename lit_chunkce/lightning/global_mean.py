@@ -5,19 +5,24 @@ last one. So each backward is weighted by its tokens over a guess of the total, 
 multiplied by the guess over the true total before the optimizer sees them.
 """
 
+from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_chunkce.head.labels import as_mapping, batch_labels
+from lit_chunkce.batch import read_batch
 from lit_chunkce.lightning.callbacks.position import spans_ranks
 from lit_chunkce.ops.sharding import is_distributed, is_dtensor
+
+_NEAR_THE_LOSS = 256  # autograd nodes; an auxiliary term leads on into the whole backbone
 
 
 def mean_over_ranks(values: Tensor, trainer: Trainer | None = None) -> Tensor:
@@ -30,7 +35,12 @@ def mean_over_ranks(values: Tensor, trainer: Trainer | None = None) -> Tensor:
 
 
 def global_mean_scales(
-    batches: Iterable[Any], *, causal: bool = True, ignore_index: int = -100, class_weights: Tensor | None = None
+    batches: Iterable[Any],
+    *,
+    causal: bool = True,
+    ignore_index: int = -100,
+    class_weights: Tensor | None = None,
+    attend_across_documents: bool = False,
 ) -> list[Tensor]:
     """For the micro-batches of one optimizer step, what to multiply each one's mean loss by before backward.
 
@@ -42,6 +52,7 @@ def global_mean_scales(
         causal: Whether labels are shifted, so that each position predicts the next token.
         ignore_index: The label of tokens that do not count.
         class_weights: [vocabulary], if the loss has them.
+        attend_across_documents: As the model was told. Given labels then count at the start of each document too.
 
     Returns:
         One scalar for each micro-batch.
@@ -52,16 +63,16 @@ def global_mean_scales(
         >>> [scale.item() for scale in global_mean_scales(batches)]
         [0.75, 0.25]
     """
-    totals = []
-    for batch in map(as_mapping, batches):
-        labels, needs_shift = batch_labels(batch, causal, ignore_index)
-        counted = labels.long() != ignore_index
-        weights = (
-            counted.float() if batch.get("token_weights") is None else batch["token_weights"].float().where(counted, 0)
-        )
-        if class_weights is not None:
-            weights = weights * class_weights.to(weights)[labels.long().masked_fill(~counted, 0)]
-        totals.append((weights[..., 1:] if needs_shift else weights).sum())
+    read = partial(
+        read_batch,
+        causal=causal,
+        ignore_index=ignore_index,
+        attend_across_documents=attend_across_documents,
+        check_shift=False,
+        needs_documents=False,
+        may_wait=False,
+    )
+    totals = [read(batch).total_weight(class_weights) for batch in batches]
     if not totals:
         raise ValueError("batches is empty: give the micro-batches of one optimizer step.")
     return list(_ratio(torch.stack(totals), mean_over_ranks(torch.stack(totals).sum())))
@@ -73,6 +84,8 @@ class GlobalMean:
     def __init__(self) -> None:
         self.nominal: Tensor | None = None  # stands in for the total, so that float16 gradients keep their size
         self.total: Tensor | None = None
+        self.is_token_mean: bool | None = None  # of the batches in this window
+        self.has_announced = False
 
     @staticmethod
     def check(trainer: Trainer, module: LightningModule) -> None:
@@ -92,6 +105,21 @@ class GlobalMean:
                 "Set global_mean=False or accumulate_grad_batches=1."
             )
 
+    def note_kind(self, is_token_mean: bool, trainer: Trainer) -> None:
+        """A loss that is no mean over tokens weighs 1, which means nothing beside a batch that weighs its tokens."""
+        if self.is_token_mean not in (None, is_token_mean):
+            raise ValueError(
+                "One optimizer step has batches whose loss is chunked_loss's mean over tokens, and batches with "
+                "another objective, so no one mean covers them. Set global_mean=False to weight all batches alike."
+            )
+        self.is_token_mean = is_token_mean
+        if not (is_token_mean or self.has_announced) and trainer.accumulate_grad_batches * trainer.world_size > 1:
+            self.has_announced = True
+            rank_zero_warn(
+                "The step's loss is not just one batch's mean over tokens, so global_mean does not apply: all "
+                "micro-batches and ranks count alike, as in plain Lightning. Set global_mean=False to say so."
+            )
+
     def weigh(self, loss: Tensor, weight: Tensor, positions: int, trainer: Trainer) -> None:
         """Before backward. Lightning has divided ``loss`` by ``accumulate_grad_batches``."""
         if trainer.accumulate_grad_batches == 1:
@@ -106,6 +134,7 @@ class GlobalMean:
 
     def rescale(self, optimizer: Optimizer, trainer: Trainer) -> None:
         """After unscaling, and before clipping."""
+        self.is_token_mean = None
         if self.nominal is None or self.total is None:
             return
         factor = _ratio(self.nominal * trainer.accumulate_grad_batches, mean_over_ranks(self.total, trainer))
@@ -115,6 +144,18 @@ class GlobalMean:
                 if (gradient := parameter.grad) is not None:
                     local = gradient.to_local() if is_dtensor(gradient) else gradient
                     local.detach().mul_(factor.to(local.device))
+
+
+def reduces_tokens_itself(loss: Tensor, known: list[Tensor]) -> bool:
+    """Whether ``loss`` reduces a head's per-token results itself, as a DPO term does. ``known`` are not looked into."""
+    seen, pending = {None, *(one.grad_fn for one in known)}, deque([loss.grad_fn])
+    while pending and len(seen) < _NEAR_THE_LOSS:
+        if (node := pending.popleft()) not in seen and node is not None:
+            if "lit_chunkce" in node.name() and getattr(getattr(node, "settings", None), "reduction", "") != "mean":
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
 
 
 def _ratio(numerator: Tensor, denominator: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""``chunked_loss`` and its kin, for a LightningModule that keeps its own steps. Each makes one ``ModelRequest``."""
+"""``chunked_loss`` and its kin, for a LightningModule that keeps its own steps. Each makes one ``ModelTask``."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
@@ -7,17 +7,19 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lit_chunkce._validation import check_integer
-from lit_chunkce.head import api
-from lit_chunkce.head.call import ModelRequest, TokenData
+from lit_chunkce.head.api import chunks_of
+from lit_chunkce.head.call import ModelTask
 from lit_chunkce.head.capture.expression import apply_options
 from lit_chunkce.head.find import HeadLike, part_at
-from lit_chunkce.head.labels import as_mapping
+from lit_chunkce.head.labels import TokenData
 from lit_chunkce.head.output import ChunkedOutput, ChunkedTuple
-from lit_chunkce.lightning import scoring
 from lit_chunkce.lightning.guest import TrainerGuest
 from lit_chunkce.lightning.requests import RequestPath
 from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
 from lit_chunkce.ops.request import Request
+from lit_chunkce.scoring.calls import Packing, call_for
+from lit_chunkce.scoring.hidden_states import hidden_states_of, logits_of
+from lit_chunkce.scoring.model import isolating
 
 Output = ChunkedOutput | ChunkedTuple
 
@@ -43,7 +45,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
     The logits are those of ``hidden_states`` and ``lm_head`` if you define that method, or else of ``self.model``,
     or else of the module's own ``forward``.
 
-    A batch is a mapping with ``input_ids`` [..., T] and, if you like, ``labels``, ``shift_labels`` and
+    A batch is a mapping with ``input_ids`` [..., T] and, if you like, ``labels``, ``shift_labels``, ``loss_mask`` and
     ``token_weights`` of that shape; or an (inputs, targets) pair; or just the inputs. Results line up with the labels.
     """
 
@@ -62,6 +64,8 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         global_mean: bool | None = None,
         label_argument: str | None = None,
         attend_across_documents: bool | None = None,
+        document_isolation: str | None = None,
+        exact_resume: bool | None = None,
         **loss_options: Unpack[LossKeywords],
     ) -> Self:
         """Change the settings that you name.
@@ -72,6 +76,9 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
             global_mean: Weight all tokens equally across micro-batches and ranks.
             label_argument: For a plain model with its own loss, the parameter that receives its targets.
             attend_across_documents: Let the documents of a packed row see each other.
+            document_isolation: How packed documents are kept apart. "auto" finds a way that is right for the model,
+                "model" says that it does so itself, and "split" gives each document a row of its own.
+            exact_resume: Stop on a signal and resume exactly. False leaves both to Lightning.
             loss_options: As in ``LossOptions``.
 
         Returns:
@@ -80,6 +87,9 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         check_option_names("configure_chunked_loss", loss_options)
         merged: dict[str, Any] = {**self._loss_options, **loss_options}
         LossOptions(**merged)
+        across = self.attend_across_documents if attend_across_documents is None else attend_across_documents
+        packing = Packing(self.document_isolation if document_isolation is None else document_isolation, across)
+        self.document_isolation, self.attend_across_documents = packing.isolation, packing.attend_across
         self._loss_options, self._found_head = merged, None
         if head is not None:
             self._head = (head,)
@@ -88,8 +98,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         self._label_argument = label_argument or self._label_argument
         self.causal = self.causal if causal is None else causal
         self.global_mean = self.global_mean if global_mean is None else global_mean
-        if attend_across_documents is not None:
-            self.attend_across_documents = attend_across_documents
+        self.exact_resume = self.exact_resume if exact_resume is None else exact_resume
         return self
 
     def chunked_loss(
@@ -116,7 +125,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         distillation = {} if teacher is None else {name: given.pop(name) for name in _DISTILLATION if name in given}
         chosen = self._options("chunked_loss", given)
         request = Request("loss" if teacher is None else "distillation", chosen, **distillation)
-        return self._answer(as_mapping(batch), ModelRequest(request), teacher, aux_loss)  # type: ignore[no-any-return]
+        return self._score(batch, ModelTask(request), teacher, aux_loss)  # type: ignore[no-any-return]
 
     def token_loss(
         self,
@@ -153,8 +162,8 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
             entropy=bool(with_entropy),
             banned=banned,
         )
-        asked = ModelRequest(request, TokenData(per_token=per_token))
-        return self._answer(as_mapping(batch), asked, None, aux_loss)  # type: ignore[no-any-return]
+        task = ModelTask(request, TokenData(per_token=per_token))
+        return self._score(batch, task, None, aux_loss)  # type: ignore[no-any-return]
 
     def soft_cross_entropy(
         self,
@@ -184,8 +193,8 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         request = Request(
             "soft_cross_entropy", self._options("soft_cross_entropy", options), temperature=temperature, banned=banned
         )
-        asked = ModelRequest(request, TokenData(indices=indices, probabilities=probabilities))
-        return self._answer(as_mapping(batch), asked, None, aux_loss)  # type: ignore[no-any-return]
+        task = ModelTask(request, TokenData(indices=indices, probabilities=probabilities))
+        return self._score(batch, task, None, aux_loss)  # type: ignore[no-any-return]
 
     @overload
     def token_logprobs(
@@ -216,7 +225,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
             entropy=bool(return_entropy),
             banned=banned,
         )
-        out = self._answer(as_mapping(batch), ModelRequest(request))
+        out = self._score(batch, ModelTask(request))
         return (out.logprobs, out.entropy) if return_entropy else out.logprobs
 
     def top_logprobs(
@@ -236,7 +245,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         request = Request(
             "top_logprobs", self._options("top_logprobs", {}), k=k, temperature=temperature, banned=banned
         )
-        out = self._answer(as_mapping(batch), ModelRequest(request))
+        out = self._score(batch, ModelTask(request))
         return out.logprobs, out.indices
 
     def logit_chunks(self, batch: Any, chunk_size: int = 128) -> Iterator[Tensor]:
@@ -250,20 +259,18 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
             An iterator over the final logits, each [..., chunk_size, V].
         """
         check_integer("chunk_size", chunk_size, low=1)
-        batch, options, apart = as_mapping(batch), self._options("logit_chunks", {}), not self.attend_across_documents
-        inputs = {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
+        options = self._options("logit_chunks", {})
         model: Any = self._language_model()
-        if model is None:
-            head, hidden = (
-                part_at(self, self._own_head().name),
-                scoring.hidden_states_of(self, batch, options.ignore_index, apart),
-            )
-            return (apply_options(scoring.logits_of(head, part), options) for part in hidden.split(chunk_size, -2))
-        chunked, (args, kwargs) = self._chunked_forward(model), scoring.model_arguments(model, batch, apart)
-        if "decoder_input_ids" not in kwargs and hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=batch["labels"])
-        with scoring.keeping_apart(model, chunked, inputs, (args, kwargs), options.ignore_index, apart) as kwargs:
-            return api.chunks_of(model, chunked, args, kwargs, chunk_size, options)
+        chunked = None if model is None else self._chunked_forward(model)
+        read = self._read(batch, model, chunked, options)
+        if chunked is None:
+            head, (hidden, _) = part_at(self, self._own_head().name), hidden_states_of(self, read, self._packing)
+            return (apply_options(logits_of(head, part), options) for part in hidden.split(chunk_size, -2))
+        call = call_for(model, read)
+        if "decoder_input_ids" not in call.kwargs and hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            call.kwargs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=read.labels)
+        with isolating(model, chunked, call, self._packing) as kwargs:
+            return chunks_of(model, chunked, call.args, kwargs, chunk_size, options)
 
     @property
     def takes_global_mean(self) -> bool:

@@ -64,6 +64,8 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             the function of that name.
         attend_across_documents: Let the documents of a packed row see each other.
         exact_resume: Stop on a signal, write checkpoints safely and resume exactly. False leaves these to Lightning.
+        document_isolation: How packed documents are kept apart. "auto" finds a way that is right for the model,
+            "model" says that it does so itself, and "split" gives each document a row of its own.
         loss_options: As in LossOptions.
 
     Example:
@@ -97,6 +99,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         chunk_backbone: bool | dict[str, Any] = False,
         attend_across_documents: bool = False,
         exact_resume: bool = True,
+        document_isolation: str = "auto",
         **loss_options: Unpack[LossKeywords],
     ) -> None:
         super().__init__()
@@ -120,7 +123,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             self._prepare_model()
         self.configure_chunked_loss(
             head=head, causal=causal, global_mean=global_mean, label_argument=label_argument,
-            attend_across_documents=attend_across_documents, **loss_options,
+            attend_across_documents=attend_across_documents, document_isolation=document_isolation, **loss_options,
         )  # fmt: skip
         self._types = None if types is None else type_names(types)
         self._token_bytes = None if token_bytes is None else byte_table(token_bytes)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce._validation import check_integer
-from lit_chunkce.head.labels import document_starts
+from lit_chunkce.documents import document_starts
 from lit_chunkce.metrics.base import MetricOptions, TokenMetric
 from lit_chunkce.ops.stats import TokenStats
 

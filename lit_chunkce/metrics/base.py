@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_chunkce._validation import check_integer
-from lit_chunkce.head.labels import BATCH_ONLY
+from lit_chunkce.batch import METRIC_KEYS, as_fields, metric_fields
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.stats import TokenStats
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch.distributed import ProcessGroup
 
-BATCH_FIELDS = (*BATCH_ONLY, "position_ids")
+BATCH_FIELDS = (*METRIC_KEYS, "position_ids")
 
 # The numerator is a fixed-point number in two integers. Unlike a float it never stalls, survives a cast of the
 # module to bfloat16, needs no float64 on the device, and gives the same sum in any order.
@@ -132,6 +132,8 @@ class TokenMetric(Metric):
         num_chars: Tensor | None = None,
         num_words: Tensor | None = None,
         position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        batch: Any = None,
     ) -> None:
         """Add a batch. The keywords are integers, per row [...] or per token [..., sequence].
 
@@ -143,12 +145,18 @@ class TokenMetric(Metric):
             num_chars: Characters, for ``CharacterPerplexity``.
             num_words: Words, for ``WordPerplexity``.
             position_ids: Each token's position in its document, for ``ByPosition`` and ``SequenceAccuracy``.
+            attention_mask: In their place: 0 in the padding, and elsewhere 1 or the document's number.
+            batch: The whole batch, for whichever of these it holds, and for any other way to mark documents.
         """
         stats = self._as_stats(preds, target)
         if stats.mask.ndim == 0:
             stats = stats.map(lambda field: field[None])
         given = zip(BATCH_FIELDS, (type_ids, num_bytes, num_chars, num_words, position_ids), strict=True)
-        fields = {name: _as_tensor(name, value, stats) for name, value in given if value is not None}
+        found = {name: value for name, value in (*given, ("attention_mask", attention_mask)) if value is not None}
+        if batch is not None or attention_mask is not None:
+            whole = {} if batch is None else as_fields(batch, per_token_types=True)
+            found = metric_fields({**whole, **found}, stats.mask)
+        fields = {name: _as_tensor(name, found[name], stats) for name in BATCH_FIELDS if name in found}
         sums = self.sums + self._batch_sums(stats, fields).to(self.sums.device)
         sums[..., WHOLE] += sums[..., FRACTION] >> _FRACTION_BITS
         sums[..., FRACTION] &= 2**_FRACTION_BITS - 1

@@ -1,5 +1,4 @@
 from unittest import mock
-from warnings import simplefilter
 
 import lightning
 import pytest
@@ -149,10 +148,8 @@ def test_two_metrics_of_one_name_are_refused():
         MetricsLogger([MeanLoss(), MeanLoss()])
 
 
-@pytest.mark.parametrize(("key", "warnings"), [("labels", 1), ("shift_labels", 0)])
-def test_labels_that_are_shifted_already_are_warned_of_once(recwarn, key, warnings):
+def test_labels_that_are_shifted_already_are_refused():
     tokens = make_batch()["input_ids"]
-    batches = loader([{"input_ids": tokens[:, :-1], key: tokens[:, 1:]}] * 3)
-    simplefilter("always")
-    trainer(callbacks=[MetricsLogger(MeanLoss())]).validate(Unrelated(), batches, verbose=False)
-    assert sum("'shift_labels'" in str(warning.message) for warning in recwarn) == warnings
+    batches = loader([{"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}])
+    with pytest.raises(ValueError, match="'shift_labels'"):
+        trainer(callbacks=[MetricsLogger(MeanLoss())]).validate(Unrelated(), batches, verbose=False)

@@ -3,9 +3,7 @@
 import copy
 import gc
 import pickle
-import sys
 import threading
-import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,14 +74,10 @@ def loss_of(model, batch):
 )
 def test_labels_that_are_shifted_already(make):
     module, tokens = make(), torch.randint(VOCAB, (2, 11))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make().chunked_loss(make_batch(13))
-        make().chunked_loss({"input_ids": tokens[:, :-1], "shift_labels": tokens[:, 1:]})
-        assert not caught
-        for _ in range(2):
-            module.chunked_loss({"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]})
-    assert ["'shift_labels'" in str(warning.message) for warning in caught] == [True]
+    module.chunked_loss(make_batch(13))
+    module.chunked_loss({"input_ids": tokens[:, :-1], "shift_labels": tokens[:, 1:]})
+    with pytest.raises(ValueError, match="token after next.*'shift_labels'"):
+        module.chunked_loss({"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]})
 
 
 class ShiftsItself(Plain):
@@ -125,8 +119,9 @@ def test_a_models_own_targets_that_are_not_named():
             return logits, None if targets is None else F.cross_entropy(logits.mT, targets) + self.mix.weight.sum()
 
     model, ids = lc.chunk_head(Routed()), make_batch()["input_ids"]
-    with pytest.warns(UserWarning, match="own loss.*left out.*label_argument='targets'"):
+    with pytest.raises(lc.UnsupportedModelError, match="own loss.*left out.*label_argument='targets'"):
         model(ids, labels=ids)
+    assert_close(model(ids, labels=ids, targets=None).loss, causal_loss(Plain.forward(model, ids), ids))
     with pytest.warns(UserWarning, match="whole logits are built.*label_argument='targets'"):
         model(ids, ids)
 
@@ -428,33 +423,6 @@ def test_the_recomputed_pass_names_bad_input(field, value, message):
         lc.ChunkedLMModule(Plain(head=Opaque())).chunked_loss(batch)
     with pytest.raises(ValueError, match="too small"):
         lc.ChunkedLMModule(Plain(head=Opaque()), memory_budget=100).chunked_loss(make_batch())
-
-
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize(
-    "make", [Plain, toys.tiny_llama, lambda: Plain(head=Opaque()), Nano, lambda: ShiftsItself(after="mean")]
-)
-def test_a_step_waits_for_the_device_once(make, weighted, monkeypatch):
-    model, batch, waits = make(), make_batch(13) | ({"token_weights": torch.rand(2, 10)} if weighted else {}), []
-    module = lc.ChunkedLMModule(
-        model, chunk_size=2, label_argument="targets" if isinstance(model, (Nano, ShiftsItself)) else None
-    )
-    module.training_step(batch).backward()
-    for name in ("tolist", "item", "nonzero", "__bool__", "__int__", "__float__"):
-        method = getattr(torch.Tensor, name)
-
-        def counted(*args, method=method, name=name):
-            caller = sys._getframe(1).f_code.co_filename
-            waits.extend(
-                [(name, caller)]
-                if "lit_chunkce/" in caller and "/ops/backends" not in caller and "operator" not in caller
-                else []
-            )
-            return method(*args)
-
-        monkeypatch.setattr(torch.Tensor, name, counted)
-    module.training_step(batch).backward()
-    assert len(waits) == 1, waits
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_chunkce._compat.capture import held_tensors, shallow_copy, version_of
-from lit_chunkce.head.capture.routing import plain_type
+from lit_chunkce._compat.capture import held_tensors, version_of
+from lit_chunkce.model.copy import copy_module
+from lit_chunkce.model.random_state import RandomState
 from lit_chunkce.ops.options import LossOptions
 
 Swap = Callable[[Tensor], Tensor]
@@ -43,7 +44,7 @@ class HeadCall(Source):
 
     module: nn.Module
     state: Any  # the module's ``HeadState`` at the call
-    rewind: list[Callable[[], None]] = field(default_factory=list)  # to the random state of its first run
+    rewind: list[RandomState] = field(default_factory=list)  # the random state of its first run
 
 
 @dataclass(eq=False)
@@ -194,7 +195,7 @@ def check_unchanged(expression: Expression) -> None:
 def _call_opaque(source: Opaque, hidden: Tensor, swap: Swap) -> Tensor:
     missing = -len(hidden) % source.row_multiple
     padded = F.pad(hidden, (0, 0, 0, missing)) if missing else hidden
-    logits: Tensor = shallow_copy(source.module, plain_type, swap).forward(padded[(None,) * (source.ndim - 2)])
+    logits: Tensor = copy_module(source.module, swap).forward(padded[(None,) * (source.ndim - 2)])
     if logits.shape[-1] != source.vocab:
         raise ValueError(f"The head gave {logits.shape[-1]} logits a token, not {source.vocab}. Set its out_features.")
     return flat(logits)[: len(hidden)] if missing else flat(logits)

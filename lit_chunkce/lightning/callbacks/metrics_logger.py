@@ -5,7 +5,7 @@ their sums go into one ``Exchange``, and the copies are reset.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,14 +16,13 @@ from torch import Tensor
 from torchmetrics import MetricCollection
 
 from lit_chunkce._compat.lightning_logs import print_keys_as_text, restore_printing, withdraw_step_keys
-from lit_chunkce.head.labels import Alignment, LabelWatch, as_mapping, batch_labels
+from lit_chunkce.batch import Batch, as_fields, metric_fields, read_batch
+from lit_chunkce.head.labels import Alignment
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, steps_done
-from lit_chunkce.lightning.callbacks.progress_logger import ProgressLogger
-from lit_chunkce.lightning.callbacks.publishing import Exchange, is_logged, log_epoch, log_step
+from lit_chunkce.lightning.callbacks.publishing import Exchange, SharesExchange, is_logged, log_epoch, log_step
 from lit_chunkce.lightning.callbacks.sampler_padding import real_rows, without_repeat
 from lit_chunkce.lightning.record import step_record
-from lit_chunkce.metrics.base import BATCH_FIELDS, TokenMetric, ignored_label
-from lit_chunkce.metrics.by_position import ByPosition
+from lit_chunkce.metrics.base import TokenMetric, ignored_label
 from lit_chunkce.metrics.per_type import PerType
 from lit_chunkce.metrics.split import splits_of
 from lit_chunkce.ops.functional import stats_from_logits
@@ -73,7 +72,7 @@ def named_metrics(metrics: Metrics | MetricCollection) -> list[tuple[str, TokenM
     return [(name, metric) for (name, _), metric in named.items()]
 
 
-class MetricsLogger(Callback):
+class MetricsLogger(SharesExchange, Callback):
     """Logs ``<stage>/<name>`` and ``<stage>/<name>/<part>`` from the ``logits`` or ``stats`` that a step returns.
 
     Validation and test values cover the epoch. Training values cover the optimizer step that is logged.
@@ -86,6 +85,8 @@ class MetricsLogger(Callback):
         >>> from lit_chunkce import Perplexity, TokenAccuracy
         >>> callbacks = [MetricsLogger([Perplexity(), TokenAccuracy(top_k=5)])]  # for Trainer(callbacks=callbacks)
     """
+
+    _checked_stages: Set[str] = frozenset()
 
     def __init__(self, metrics: Metrics, causal: bool = True) -> None:
         self.metrics, self.causal = named_metrics(metrics), causal
@@ -116,19 +117,17 @@ class MetricsLogger(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         withdraw_step_keys(trainer, self._train_keys)  # a type may have no tokens in the next logged step
         self._train_keys.clear()
-        exchange = None
         if self._first_step is None:
             self._first_step = steps_done(trainer)
-        if is_logged(trainer, batch_idx, self._first_step):
+        is_due = is_logged(trainer, batch_idx, self._first_step)
+        if is_due:
             self._update("train", 0, pl_module, outputs, batch)
-            if ends_optimizer_step(trainer):
-                exchange = self._exchange("train", pl_module, loaders=1)
-                for callback in trainer.callbacks:  # type: ignore[attr-defined]
-                    if isinstance(callback, ProgressLogger):
-                        callback.join(exchange)
-        self._log_objective(pl_module, outputs, exchange)
-        if exchange is not None:
-            exchange.run()
+        self._note_objective(pl_module, outputs, is_due)
+        if is_due and ends_optimizer_step(trainer):
+            self.publish(trainer)
+
+    def join(self, exchange: Exchange) -> None:
+        self._hand_over(exchange, "train", loaders=1)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -145,20 +144,16 @@ class MetricsLogger(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._exchange("val", pl_module, len(trainer.num_val_batches)).run()
+            self._hand_over(Exchange(trainer), "val", len(trainer.num_val_batches)).run()
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._exchange("test", pl_module, len(trainer.num_test_batches)).run()
-
-    @functools.cached_property
-    def _label_watch(self) -> LabelWatch:
-        return LabelWatch()
+        self._hand_over(Exchange(trainer), "test", len(trainer.num_test_batches)).run()
 
     def _entries(self, stage: str, module: Any) -> list[Entry]:
         return [Entry(name, metric) for name, metric in self.metrics]
 
-    def _log_objective(self, module: Any, outputs: Any, exchange: Exchange | None) -> None:
-        """Called after each training batch. ``exchange`` is None unless the batch ends a logged step."""
+    def _note_objective(self, module: Any, outputs: Any, is_due: bool) -> None:
+        """Called after each training batch. ``is_due`` says whether its step is logged."""
 
     def _extra_stats(self) -> tuple[str, ...]:
         return tuple({name for _, metric in self.metrics for name in metric.extra_stats})
@@ -167,23 +162,39 @@ class MetricsLogger(Callback):
         """The step's statistics, each with its batch."""
         stats, logits = _part(outputs, "stats"), _part(outputs, "logits")
         if isinstance(outputs, TokenStats) or isinstance(stats, TokenStats):
-            return [(outputs if stats is None else stats, batch)]
+            return [(outputs if stats is None else stats, _fields_of(batch))]
         first = outputs[0] if isinstance(outputs, list) and outputs else outputs
         if logits is None and isinstance(first, Tensor) and first.ndim >= 2:
             logits = outputs
         if logits is not None and self.metrics:
-            return [(self._stats_of(logits, as_mapping(batch)), batch)]
+            read = self._read(stage, batch)
+            return [(self._stats_of(logits, read), read)]
         found = [(call.stats, call.batch) for call in step_record(module).calls]
         if not found and stage not in self._silent_stages:
             self._silent_stages.add(stage)
             rank_zero_warn(f"MetricsLogger logs nothing under {stage}/: the step returns no 'logits' or 'stats'.")
         return found
 
-    def _stats_of(self, logits: Any, batch: Mapping[str, Any]) -> TokenStats:
-        first = self.metrics[0][1]
-        ignore_index = ignored_label(first)
-        self._label_watch.check(batch, self.causal, ignore_index)
-        labels, needs_shift = batch_labels(batch, self.causal, ignore_index)
+    def _read(self, stage: str, batch: Any) -> Batch:
+        """Reading the labels waits for the device, so only each stage's first batch is checked there."""
+        is_first, self._checked_stages = stage not in self._checked_stages, {*self._checked_stages, stage}
+        if isinstance(batch, (tuple, list)) and len(batch) == 3 and self._splits_by_type():
+            batch = as_fields(batch, per_token_types=True)
+        ignore_index = ignored_label(self.metrics[0][1])
+        return read_batch(
+            batch, causal=self.causal, ignore_index=ignore_index, needs_documents=False, may_wait=is_first
+        )
+
+    def _splits_by_type(self) -> bool:
+        return any(PerType in split_kinds(metric) for _, metric in self.metrics)
+
+    def _stats_of(self, logits: Any, batch: Batch) -> TokenStats:
+        first, labels, needs_shift, ignore_index = (
+            self.metrics[0][1],
+            batch.labels,
+            batch.needs_shift,
+            batch.ignore_index,
+        )
         alignment = Alignment(needs_shift)
         if needs_shift and isinstance(logits, Tensor) and logits.shape[:-1] == labels[..., 1:].shape:
             alignment.prefix = -1  # the step has dropped the last position already
@@ -199,27 +210,24 @@ class MetricsLogger(Callback):
 
     def _update(self, stage: str, loader: int, module: Any, outputs: Any, batch: Any, rows: int | None = None) -> None:
         for stats, source in self._find_stats(stage, module, outputs, batch):
-            fields = source if isinstance(source, Mapping) else {}
-            given = {name: fields[name] for name in BATCH_FIELDS if fields.get(name) is not None}
+            given = metric_fields(source, stats.mask)
             running = self._running_for(stage, loader, module)
             if running.fed is None:
                 offered = {*given, *(() if stats.divergence is None else ("divergence",))}
                 running.fed = [entry.metric for entry in running.entries if entry.needs <= offered]
             counted = stats if rows is None else without_repeat(stats, rows)
             for metric in running.fed:
-                positions = _positions_after_padding(fields, stats) if ByPosition in split_kinds(metric) else {}
-                metric.update(counted, **(positions | given))
+                metric.update(counted, **given)
 
-    def _exchange(self, stage: str, module: LightningModule, loaders: int) -> Exchange:
+    def _hand_over(self, exchange: Exchange, stage: str, loaders: int) -> Exchange:
         """Hand over the stage's sums, to be logged when the exchange runs, and start again."""
-        exchange = Exchange(module.trainer)
+        module = exchange.trainer.lightning_module
         fed: dict[int, Tensor] = {}  # for each dataloader, how many ranks had a batch
 
         def log(loader: int, entry: Entry, sums: Tensor) -> None:
-            suffix = f"/dataloader_idx_{loader}" if loaders > 1 else ""
             for part, value in entry.metric._counted_values(sums).items() if fed[loader] else ():
                 key = f"{stage}/{entry.name}/{part}" if part else f"{stage}/{entry.name}"
-                self._log(module, key + suffix, value.float(), prog_bar=key in _IN_PROGRESS_BAR)
+                self._log(module, key + loader_suffix(loader, loaders), value.float(), prog_bar=key in _IN_PROGRESS_BAR)
 
         for loader in range(loaders):
             running = self._running_for(stage, loader, module)
@@ -241,6 +249,10 @@ class MetricsLogger(Callback):
         log_epoch(module, key, value, prog_bar)
 
 
+def loader_suffix(loader: int, loaders: int) -> str:
+    return f"/dataloader_idx_{loader}" if loaders > 1 else ""
+
+
 def _part(outputs: Any, name: str) -> Any:
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
@@ -251,9 +263,7 @@ def _fresh(metric: TokenMetric, module: LightningModule) -> TokenMetric:
     return copy
 
 
-def _positions_after_padding(batch: Mapping[str, Any], stats: TokenStats) -> dict[str, Tensor]:
-    """For a batch without ``position_ids``: a row's document starts after its left padding."""
-    mask = batch.get("attention_mask")
-    if not isinstance(mask, Tensor) or mask.shape != stats.mask.shape:
-        return {}
-    return {"position_ids": (mask.ne(0).cumsum(-1).gt(0).cumsum(-1) - 1).clamp(min=0)}
+def _fields_of(batch: Any) -> Mapping[str, Any]:
+    """A step that returns its statistics may have a batch of any form."""
+    is_triple = isinstance(batch, (tuple, list)) and len(batch) == 3 and isinstance(batch[2], Tensor)
+    return batch if isinstance(batch, Mapping) else {"type_ids": batch[2]} if is_triple else {}

@@ -1,14 +1,16 @@
 """The metrics that ``ChunkedLMModule`` logs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lit_chunkce.lightning.callbacks.metrics_logger import Entry, MetricsLogger, split_kinds
-from lit_chunkce.lightning.callbacks.position import ends_optimizer_step
+from lit_chunkce.lightning.callbacks.metrics_logger import Entry, MetricsLogger, loader_suffix, split_kinds
+from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, spans_ranks
 from lit_chunkce.lightning.callbacks.publishing import Exchange
 from lit_chunkce.lightning.global_mean import mean_over_ranks
 from lit_chunkce.lightning.record import step_record
@@ -31,10 +33,18 @@ class ModuleLogger(MetricsLogger):
     def __init__(self) -> None:
         super().__init__([])
         self._objective: Tensor | None = None  # (Σ loss · weight, Σ weight) over the optimizer step
+        self._extra_losses: dict[tuple[str, int], dict[str, Tensor]] = {}  # the same, by stage and dataloader
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         self._objective = None
+
+    def join(self, exchange: Exchange) -> None:
+        super().join(exchange)
+        module, objective, self._objective = exchange.trainer.lightning_module, self._objective, None
+        calls = torch.full((1,), float(objective is not None), device=module.device)  # a rank without a loss adds too
+        terms = torch.cat([calls.new_zeros(2) if objective is None else objective, calls])
+        exchange.add_floats(terms, lambda totals: self._log_loss(module, totals) if totals[2] else None)
 
     def _entries(self, stage: str, module: Any) -> list[Entry]:
         data, logged = module.trainer.datamodule, step_record(module).logged
@@ -66,28 +76,62 @@ class ModuleLogger(MetricsLogger):
         record = step_record(module)
         return [] if record.logged is None else [(call.stats, call.batch) for call in record.calls]
 
-    def _log_objective(self, module: Any, outputs: Any, exchange: Exchange | None) -> None:
+    def _update(self, stage: str, loader: int, module: Any, outputs: Any, batch: Any, rows: int | None = None) -> None:
+        super()._update(stage, loader, module, outputs, batch, rows)
+        sums = self._extra_losses.setdefault((stage, loader), {})
+        for call in step_record(module).calls:
+            for name, loss in call.extra_losses.items():
+                sums[name] = sums.get(name, 0) + _terms(loss, call.total_weight)
+
+    def _hand_over(self, exchange: Exchange, stage: str, loaders: int) -> Exchange:
+        module = exchange.trainer.lightning_module
+        local = {
+            f"{stage}/{name}{loader_suffix(loader, loaders)}": terms
+            for loader in range(loaders)
+            for name, terms in self._extra_losses.pop((stage, loader), {}).items()
+        }
+
+        def log(key: str, totals: Tensor) -> None:
+            if key.split("/")[1] in {"loss", *(entry.name for entry in self._entries(stage, module))}:
+                raise ValueError(f"An extra loss would be logged as {key!r}, as a metric is. Give it another name.")
+            self._log(module, key, (totals[0] / totals[1].clamp(min=1e-30)).float(), prog_bar=False)
+
+        def gather(count: Tensor) -> None:
+            ranks: list[Any] = [None] * dist.get_world_size()
+            if count:
+                dist.all_gather_object(ranks, {key: terms.tolist() for key, terms in local.items()})
+                for key in sorted({key for rank in ranks for key in rank}):
+                    log(key, torch.tensor([rank[key] for rank in ranks if key in rank]).sum(0))
+
+        if spans_ranks(exchange.trainer):  # the ranks may have different names, so they first agree that there are any
+            exchange.add(torch.full((1,), len(local), device=module.device), gather)
+        else:
+            for key, terms in local.items():
+                exchange.add_floats(terms, functools.partial(log, key))
+        return super()._hand_over(exchange, stage, loaders)
+
+    def _note_objective(self, module: Any, outputs: Any, is_due: bool) -> None:
         if step_record(module).logged is None:
             return
         for loss, weight in _losses(module, outputs):
-            terms = torch.stack([loss.detach().float().reshape(()) * weight, weight.float()])
+            terms = _terms(loss, weight)
             self._objective = terms if self._objective is None else self._objective + terms
-        if not ends_optimizer_step(module.trainer):
-            return
-        objective, self._objective = self._objective, None
-        if exchange is not None:  # a rank without a loss must add to it too
-            calls = torch.full((1,), float(objective is not None), device=module.device)
-            terms = torch.cat([calls.new_zeros(2) if objective is None else objective, calls])
-            exchange.add_floats(terms, lambda totals: self._log_loss(module, totals) if totals[2] else None)
-        elif objective is not None:  # for callbacks that watch it; the value stays on the device
-            self._log_loss(module, mean_over_ranks(objective, module.trainer))
+        if not is_due and self._objective is not None and ends_optimizer_step(module.trainer):
+            # For callbacks that watch it. The value stays on the device.
+            self._log_loss(module, mean_over_ranks(self._objective, module.trainer))
+            self._objective = None
 
     def _log_loss(self, module: Any, totals: Tensor) -> None:
         loss = (totals[0] / totals[1].clamp(min=1e-30)).float()
         self._log(module, "train/loss", loss, prog_bar=loss.is_cpu)
 
 
-def _losses(module: Any, outputs: Any) -> list[tuple[Tensor, Tensor]]:
+def _terms(loss: Tensor, weight: Tensor | None) -> Tensor:
+    weight = loss.new_ones(()) if weight is None else weight
+    return torch.stack([loss.detach().float().reshape(()) * weight, weight.float()])
+
+
+def _losses(module: Any, outputs: Any) -> list[tuple[Tensor, Tensor | None]]:
     """The batch's losses, each with its weight. A manual step need not return one, so then each call's counts."""
     record = step_record(module)
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
@@ -95,5 +139,4 @@ def _losses(module: Any, outputs: Any) -> list[tuple[Tensor, Tensor]]:
         return [(loss.float() * module.trainer.accumulate_grad_batches, record.weight(module.device))]
     if module.automatic_optimization:
         return []
-    scalars = [call for call in record.calls if call.loss.numel() == 1]
-    return [(call.loss, call.loss.new_ones(()) if call.total_weight is None else call.total_weight) for call in scalars]
+    return [(call.loss, call.total_weight) for call in record.calls if call.loss.numel() == 1]

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor, nn
 
-from lit_chunkce._untraced import untraced_frame
-from lit_chunkce.head.api import ask, find_chunked, require_chunked
-from lit_chunkce.head.call import ModelRequest, Teacher, TokenData
-from lit_chunkce.head.capture.routing import without_dropout
-from lit_chunkce.head.find import head_candidates, is_under_fsdp, unwrap
-from lit_chunkce.head.forward import ChunkedForward
+from lit_chunkce.batch import LOSS_MASKS
+from lit_chunkce.head.api import require_chunked
+from lit_chunkce.head.call import ModelTask
+from lit_chunkce.head.labels import TokenData
 from lit_chunkce.head.output import ChunkedOutput, ChunkedTuple
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.request import Request
+from lit_chunkce.scoring.api import packing_of
+from lit_chunkce.scoring.calls import read_call, without_reader_keys
+from lit_chunkce.scoring.model import capture_teacher, score_model
 
 
 @overload
@@ -67,7 +67,7 @@ def model_logprobs(
     """
     chunked = require_chunked(model)
     request = Request("logprobs", chunked.options, temperature=temperature, banned=banned, entropy=bool(return_entropy))
-    out = ask(model, chunked, ModelRequest(request), args, kwargs)
+    out = _score(model, ModelTask(request), args, kwargs)
     return (out.logprobs, out.entropy) if return_entropy else out.logprobs
 
 
@@ -103,31 +103,7 @@ def model_distillation(
         "distillation", chunked.options, temperature=temperature, banned=banned, divergence=divergence,
         jsd_weight=jsd_weight, hard_label_weight=hard_label_weight,
     )  # fmt: skip
-    asked = ModelRequest(request, teacher=capture_teacher(teacher, teacher_forward(teacher, chunked), args, kwargs))
-    return ask(student, chunked, asked, args, kwargs)  # type: ignore[no-any-return]
-
-
-def teacher_forward(teacher: nn.Module, student: ChunkedForward | None) -> ChunkedForward:
-    if (chunked := find_chunked(teacher)) is not None:
-        return chunked
-    core = unwrap(teacher)
-    if student is None or type(student.model) is not type(core):
-        return ChunkedForward(core, head_candidates(core, None), LossOptions(), None, causal=True)
-    # A teacher of the student's class has its head in the same place, and takes its labels in the same way.
-    chunked = ChunkedForward(
-        core, [student.paths, *student.other_guesses], LossOptions(), student.label_argument, causal=True
-    )
-    chunked.conventions, chunked.warned, chunked.watch = student.conventions, student.warned, student.watch
-    return chunked
-
-
-@untraced_frame
-def capture_teacher(teacher: nn.Module, chunked: ChunkedForward, args: Any, kwargs: dict[str, Any]) -> Teacher:
-    """Run a teacher up to its logits."""
-    asked = ModelRequest(Request("capture", chunked.options), copy_weights=is_under_fsdp(teacher))
-    with torch.no_grad(), without_dropout(teacher):
-        captured: Teacher = ask(teacher, chunked, asked, args, kwargs).teacher
-    return captured
+    return _score(student, ModelTask(request), args, kwargs, teacher)  # type: ignore[no-any-return]
 
 
 def model_token_loss(
@@ -167,8 +143,8 @@ def model_token_loss(
         entropy=bool(with_entropy),
         banned=banned,
     )
-    asked = ModelRequest(request, TokenData(per_token=tuple(per_token)))
-    return ask(model, chunked, asked, args, kwargs)  # type: ignore[no-any-return]
+    task = ModelTask(request, TokenData(per_token=tuple(per_token)))
+    return _score(model, task, args, kwargs)  # type: ignore[no-any-return]
 
 
 def model_top_logprobs(
@@ -190,7 +166,7 @@ def model_top_logprobs(
     """
     chunked = require_chunked(model)
     request = Request("top_logprobs", chunked.options, k=k, temperature=temperature, banned=banned)
-    out = ask(model, chunked, ModelRequest(request), args, kwargs)
+    out = _score(model, ModelTask(request), args, kwargs)
     return out.logprobs, out.indices
 
 
@@ -221,8 +197,24 @@ def model_soft_cross_entropy(
     chunked = require_chunked(model)
     _refuse_loss_options("model_soft_cross_entropy", kwargs)
     request = Request("soft_cross_entropy", chunked.options, temperature=temperature, banned=banned)
-    asked = ModelRequest(request, TokenData(indices=indices, probabilities=probabilities))
-    return ask(model, chunked, asked, args, kwargs)  # type: ignore[no-any-return]
+    task = ModelTask(request, TokenData(indices=indices, probabilities=probabilities))
+    return _score(model, task, args, kwargs)  # type: ignore[no-any-return]
+
+
+def _score(
+    model: nn.Module, task: ModelTask, args: Any, kwargs: dict[str, Any], teacher: nn.Module | None = None
+) -> Any:
+    chunked = require_chunked(model)
+    if all(
+        kwargs.get(name) is None for name in ("labels", "shift_labels", chunked.label_argument, *LOSS_MASKS) if name
+    ):
+        raise ValueError("Give labels= or shift_labels=: they say which tokens to score.")
+    packing = packing_of(chunked)
+    call = read_call(model, chunked, args, kwargs, packing)
+    if teacher is not None:
+        taught = call._replace(kwargs=without_reader_keys(teacher, call.batch, {**kwargs, **call.kwargs}))
+        task = task._replace(teacher=capture_teacher(teacher, chunked, taught, packing))
+    return score_model(model, chunked, call, task, packing)
 
 
 def _refuse_loss_options(receiver: str, kwargs: dict[str, Any]) -> None:
