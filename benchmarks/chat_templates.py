@@ -7,7 +7,7 @@ tokens. Every text in it is a unique word, so the checks need no knowledge of a 
 
 - each scored run follows exactly the generation prompt that transformers renders for its turn;
 - it holds what the template writes for that turn, nothing of another message, and ends in one special token;
-- a word that is not trained where it belongs is warned of, and nothing is warned of otherwise;
+- a word that is not trained where it belongs is reported (a refusal, but for `allow_template_drops`), and no other;
 - where trl has a twin with generation tags that renders the same text, the tags cover the same text.
 """
 
@@ -100,7 +100,9 @@ def render(tokenizer, messages, tools, prompt=False):
 def trained(tokenizer, messages, tools, cache):
     """Each scored run with the text before it, and the warnings."""
     record = {"messages": messages, "tools": tools}
-    data = TextDataModule({"chat": [record]}, tokenizer=tokenizer, seq_len=16384, cache_dir=cache)
+    data = TextDataModule(
+        {"chat": [record]}, tokenizer=tokenizer, seq_len=16384, cache_dir=cache, allow_template_drops=True
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         data.setup("test")

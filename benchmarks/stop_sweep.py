@@ -97,7 +97,7 @@ def letters(folder: Path, ranks: int = 1, **options: Any) -> TextDataModule:
     records = [{"text": (LETTERS * 2)[start : start + 2 + start % 4]} for start in range(8 * ranks)]
     return TextDataModule(
         {"letters": records}, val_sources={"letters": records[: 2 * ranks]}, tokenizer=tokenizer, packing=False,
-        seq_len=8, cache_dir=folder / "cache", **options,
+        seq_len=8, cache_dir=folder / "cache", allow_overlap=True, **options,
     )  # fmt: skip
 
 

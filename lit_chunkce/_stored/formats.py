@@ -1,9 +1,9 @@
 """The versions of what users store. Whatever an earlier version wrote must still open: see tests/stored."""
 
 CHECKPOINT_VERSION = 3  # see checkpoints.py
-DATA_STATE_VERSION = 1  # the data module's progress, inside a checkpoint
+DATA_STATE_VERSION = 2  # the data module's, inside a checkpoint. 2 counts rows, and lists the documents trained on
 CONFIG_VERSION = 1
-CACHE_VERSION = 2  # raise it when the files' layout changes, or the tokens that the same input gives
+CACHE_VERSION = 3  # raise it when the files' layout changes, or the tokens that the same input gives
 
 
 def check_version(name: str, found: object, newest: int) -> None:

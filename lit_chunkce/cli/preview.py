@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lit_chunkce.cli.config import CommandConfig
 from lit_chunkce.data import PythonTextDataModule, TextDataModule
 from lit_chunkce.data.layout import Layout
-from lit_chunkce.data.report import describe
+from lit_chunkce.data.report import describe, describe_cuts
 from lit_chunkce.data.template import common_length
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -41,15 +41,17 @@ def main(arguments: list[str]) -> None:
         if data.tokenizer is None and not isinstance(data, PythonTextDataModule):
             data.tokenizer = _model_tokenizer(config)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Source .*(time\(s\), first at|left out \d+ of)")  # printed below
+            warnings.filterwarnings(
+                "ignore", r"Source .*(time\(s\), first at|left out \d+ of|are cut in two)"
+            )  # printed below
             data.setup("validate")  # which lays out the training rows too
             if data.has_test_sources:  # without them the test stage only scores the other sources again
                 data.setup("test")
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        lines = list(_report(data, settings.rows, settings.chars, colour))
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    for line in _report(data, settings.rows, settings.chars, colour):
-        print(line)
+    print(*lines, sep="\n")
 
 
 def _flags(parser: LightningArgumentParser) -> None:
@@ -76,7 +78,7 @@ def _report(data: TextDataModule, rows: int, chars: int, colour: bool) -> Iterat
             yield f"\n== {_printable(data.types[layout.type_id])} ({split}) =="
             yield _totals(layout, data, data.rows(split).packed)
             if is_new:
-                yield from (f"! {_printable(line)}" for line in _dropped(layout, data.seq_len))
+                yield from (f"! {_printable(line)}" for line in _dropped(layout, split, data.seq_len))
                 for row in range(min(rows, len(layout))):
                     yield from _row(layout, row, data.tokenizer, chars, colour)
     if data.stop_token_ids:
@@ -104,9 +106,9 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _dropped(layout: Layout, seq_len: int) -> Iterator[str]:
+def _dropped(layout: Layout, split: str, seq_len: int) -> Iterator[str]:
     summary = layout.cache.summary
-    yield from describe(summary)
+    yield from describe(summary) + describe_cuts(0 if split == "test" else layout.cut_answers(), split, seq_len)
     if (further := summary["documents"] + summary["skipped_records"] - summary["records"]) > 0:
         yield f"{further:,} turn(s) begin a document of their own, since the template rewrites the turns before them"
     if long := int(np.count_nonzero(layout.cache.documents["length"] > seq_len + 1)):

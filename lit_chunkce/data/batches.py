@@ -5,13 +5,14 @@ import hashlib
 import itertools
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from lit_chunkce.data.layout import Indices, Layout, share_counts
-from lit_chunkce.data.records import IGNORE_INDEX
+from lit_chunkce.data.token_records import IGNORE_INDEX
 
 FILLER = -1  # the index of a row that scores nothing, and evens out the ranks
 _COUNT_NAMES = ("num_bytes", "num_chars", "num_words")
@@ -33,12 +34,21 @@ class RowDataset(Dataset[Row]):
         packed: bool,
         count: Callable[[Indices], Indices] | None = None,
     ) -> None:
-        self.layouts = layouts
         self.seq_len = seq_len
         self.pad_id = pad_id
         self.packed = packed
-        self._counts = [share_counts(layout, count) for layout in layouts] if count else None
+        self._count = count
+        self.set_layouts(layouts)
+
+    def set_layouts(self, layouts: list[Layout]) -> None:
+        """Change the rows in place, since a checkpoint may be loaded once there is a loader over them."""
+        self.layouts = layouts
+        self._counts = [share_counts(layout, self._count) for layout in layouts] if self._count else None
         self._starts = [0, *itertools.accumulate(map(len, layouts))]
+        vars(self).pop("fingerprint", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_count": None}  # a worker needs only the counts, and not the data module that made them
 
     @cached_property
     def fingerprint(self) -> str:

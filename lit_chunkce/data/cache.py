@@ -11,10 +11,9 @@ import hashlib
 import itertools
 import json
 import os
-import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +22,18 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from lit_chunkce._files import replacing
 from lit_chunkce._stored.formats import CACHE_VERSION
+from lit_chunkce._stored.token_cache import DOCUMENT
 from lit_chunkce.data.encoding import UNCOUNTED, Encoder, Passage
+from lit_chunkce.data.keys import refusal
 from lit_chunkce.data.report import Report, describe
 from lit_chunkce.data.shards import Shard
 from lit_chunkce.data.sources import Snapshot, Source
-from lit_chunkce.data.upgrade import DOCUMENT, copy_first_version
+from lit_chunkce.data.upgrade import take_over
 
 _ATTEMPTS = 3
+_HASHED_TOKENS = 2**18
 _OPEN_FILES = 96  # a memory map holds its file open, and a process may be allowed only 256
 
 
@@ -56,7 +59,6 @@ def build_folder(target: Path, write: Callable[[Path], None], is_whole: Callable
     if is_ready():  # so that a cache that is read-only needs no lock
         return
     lock = FileLock(target.with_name(f".{target.name}.lock"))
-    scratch = target.with_name(f".building-{target.name}")
     with contextlib.ExitStack() as stack:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -67,15 +69,9 @@ def build_folder(target: Path, write: Callable[[Path], None], is_whole: Callable
                 "Set cache_dir or LIT_CHUNKCE_CACHE."
             ) from error
         if not is_ready():
-            shutil.rmtree(scratch, ignore_errors=True)  # what a killed build left
-            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-            scratch.mkdir()
-            write(scratch)
-            for path in scratch.iterdir():
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
-            shutil.rmtree(target, ignore_errors=True)
-            scratch.rename(target)
+            with replacing(target) as scratch:
+                scratch.mkdir()
+                write(scratch)
     with contextlib.suppress(OSError):  # whoever still waits for the lock will find the folder ready
         os.unlink(lock.lock_file)
 
@@ -89,19 +85,20 @@ class TokenCache:
 
     def __init__(self, folder: Path, shards: list[Shard]) -> None:
         self.folder = folder
-        self.summary: dict[str, Any] = json.loads((folder / "summary.json").read_bytes())
-        self._shards = shards
+        self._shards, self._tokens_path = shards, folder / "tokens.bin"
         self._starts = [0, *itertools.accumulate(shard.length for shard in shards)]
         self._opening = uuid.uuid4().hex  # a file that was written again must not be served by its old map
 
     @classmethod
     def open_or_build(cls, root: Path, source: Source, encoder: Encoder) -> "TokenCache":
-        template = encoder.template
-        settings = (encoder.tokenizer.fingerprint, template.source, encoder.start_id, encoder.end_id)
+        template, variables = encoder.template, sorted(encoder.template.variables.items())
+        start = encoder.start_ids if len(encoder.start_ids) > 1 else next(iter(encoder.start_ids), None)
+        settings = (encoder.tokenizer.fingerprint, template.source, start, encoder.end_id)
         for _ in range(_ATTEMPTS):
             snapshot = Snapshot(source)
-            folder = root / cache_key(snapshot.fingerprint, *settings, sorted(template.variables.items()))
-            earlier = root / cache_key(snapshot.fingerprint, *settings, version=1)
+            key = (snapshot.fingerprint, *settings)
+            folder = root / cache_key(*key, variables, template.text, encoder.escaper.meant, encoder.allow_drops)
+            earlier = {1: root / cache_key(*key, version=1), 2: root / cache_key(*key, variables, version=2)}
             try:
                 build_folder(folder, functools.partial(_write, snapshot, encoder, earlier), _is_whole)
             except _SourceChanged:
@@ -109,6 +106,15 @@ class TokenCache:
             else:
                 return cls(folder, snapshot.shards)
         raise ValueError(f"Source {source.name!r} changed each time that it was read. Is it still being written?")
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        return dict(json.loads((self.folder / "summary.json").read_bytes()))
+
+    @property
+    def hashes(self) -> NDArray[np.uint64]:
+        """One for each document. It is the same for the same document in any source."""
+        return _mapped(self.folder / "hashes.u64", "<u8", 0, self._opening)
 
     @property
     def fingerprint(self) -> str:
@@ -123,7 +129,7 @@ class TokenCache:
     def tokens(self, start: int, end: int) -> NDArray[np.int64]:
         """A stretch of one document."""
         if not self._shards:
-            return _mapped(self.folder / "tokens.bin", "<u4", 0, self._opening)[start:end].astype(np.int64)
+            return _mapped(self._tokens_path, "<u4", 0, self._opening)[start:end].astype(np.int64)
         index = bisect.bisect_right(self._starts, start) - 1
         shard, first = self._shards[index], self._starts[index]
         return _mapped(shard.path, shard.dtype, shard.offset, self._opening)[start - first : end - first].astype(
@@ -144,7 +150,7 @@ def _mapped(path: Path, dtype: Any, offset: int, opening: str) -> NDArray[Any]:
 
 def _checksums(folder: Path) -> dict[str, str]:
     checksums = {}
-    for path in sorted(folder.glob("*.bin")):
+    for path in sorted([*folder.glob("*.bin"), folder / "hashes.u64"]):
         with path.open("rb") as file:
             checksums[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
     return checksums
@@ -154,15 +160,14 @@ def _is_whole(folder: Path) -> bool:
     return bool(json.loads((folder / "summary.json").read_bytes())["checksums"] == _checksums(folder))
 
 
-def _write(snapshot: Snapshot, encoder: Encoder, earlier: Path, folder: Path) -> None:
+def _write(snapshot: Snapshot, encoder: Encoder, earlier: Mapping[int, Path], folder: Path) -> None:
     name, report = snapshot.source.name, Report()
     with tqdm(desc=f"Reading {name}", unit=" tokens", unit_scale=True, delay=1, disable=None) as progress:
         if snapshot.shards:
             totals = _index_shards(folder, snapshot.shards, encoder, report, progress)
-        elif copied := copy_first_version(earlier, folder, snapshot, encoder, report):
-            totals = copied
+        elif taken := take_over(earlier, folder, snapshot, encoder):
+            totals, report = {name: taken[0][name] for name in _totals()}, taken[1]
         else:
-            report = Report()
             passages = encoder.encode(snapshot.documents(report), report)
             totals = _write_passages(folder, passages, encoder.tokenizer.unknown_id, progress)
     if snapshot.has_changed():
@@ -173,10 +178,32 @@ def _write(snapshot: Snapshot, encoder: Encoder, earlier: Path, folder: Path) ->
             f"Source {name!r} has nothing to score: none of its {report.records} record(s) has text, a completion or "
             f"an assistant turn.{causes}"
         )
+    if "0" in report.labels and report.labels.keys() <= {"0", "1"}:
+        cause = "all labels are 0 or 1, so this answer may not be one to learn. Remove such records"
+        raise ValueError(f"Source {name!r}, {report.labels['0']}: {refusal('the record', 'label', cause)}.")
+    _write_hashes(TokenCache(folder, snapshot.shards), encoder)
     checksums = _checksums(folder)
     content = snapshot.fingerprint if snapshot.shards else checksums["tokens.bin"] + checksums["scored.bin"]
     summary = {"format_version": CACHE_VERSION, **totals, **vars(report), "stop_ids": report.stop_ids.most_common()}
     (folder / "summary.json").write_text(json.dumps(summary | {"content": content, "checksums": checksums}))
+
+
+def _write_hashes(cache: TokenCache, encoder: Encoder) -> None:
+    """The tokens around a document take no part, since text, token records and shards differ in them."""
+    around = {*encoder.start_ids, encoder.tokenizer.start_id, encoder.tokenizer.end_id}
+    previous, digest = None, b""
+    with (cache.folder / "hashes.u64").open("wb") as hashes:
+        for start, length, _, _, crc, _ in map(np.void.tolist, cache.documents):
+            if crc != previous:  # the sequences of one conversation share a CRC, and so the first one's hash
+                head = cache.tokens(start, start + min(length - 1, len(around))).tolist()
+                first = start + len(list(itertools.takewhile(around.__contains__, head)))
+                end = start + length - (cache.tokens(start + length - 1, start + length)[0] in around)
+                hasher = hashlib.sha256()
+                for at in range(first, end, _HASHED_TOKENS):
+                    hasher.update(cache.tokens(at, min(at + _HASHED_TOKENS, end)).astype("<u4").data)
+                previous, digest = crc, hasher.digest()[:8]
+            hashes.write(digest)
+    _mapped.cache_clear()  # Windows cannot rename a folder whose files are mapped
 
 
 def _totals() -> dict[str, int]:

@@ -1,11 +1,13 @@
 """Checks on the data module's arguments, and on whether the model can take the data."""
 
 import codecs
+import importlib
 import math
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 
 from lit_chunkce.data.records import FIELD_NAMES
@@ -14,6 +16,16 @@ _DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 _SOURCE_OPTIONS = {
     "split": str, "config": str, "revision": str, "dtype": str, "encoding": str, "delimiter": str, "quoting": bool,
 }  # fmt: skip
+
+
+def require(package: str, needed_by: str) -> Any:
+    """Import a package that the base install lacks. One that is installed and broken raises its own error."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        if error.name != package and RequirementCache(package):
+            raise
+        raise ImportError(f"{needed_by} needs the {package} package: pip install {package}") from error
 
 
 def check_sources(groups: Mapping[str, Any]) -> list[str]:
@@ -35,6 +47,12 @@ def check_weights(weights: Mapping[str, float] | None, names: list[str]) -> None
         raise ValueError(f"weights must name exactly the sources {names}, got {list(weights)}.")
     if not all(0 <= weight < math.inf for weight in weights.values()) or not any(weights.values()):
         raise ValueError(f"weights must be finite, at least 0 and not all 0, got {dict(weights)}.")
+
+
+def check_names(**arguments: Any) -> None:
+    for argument, names in arguments.items():
+        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"{argument} must be a list of strings, got {names!r}.")
 
 
 def check_fields(fields: Mapping[str, Any], types: list[str]) -> None:

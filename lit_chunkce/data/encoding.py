@@ -6,15 +6,17 @@ completion starts: at inference the prompt is tokenized alone, so no token may j
 """
 
 import bisect
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_chunkce.data.chat import Span, render_chat
+from lit_chunkce.data.escaping import ESCAPE, Escaper, any_of
 from lit_chunkce.data.messages import check_text
 from lit_chunkce.data.records import Record
 from lit_chunkce.data.report import Report
@@ -43,6 +45,7 @@ class Passage:
     first: bool = True
     last: bool = True
     is_chat: bool = False
+    is_escaped: bool = False
     same_record: bool = False  # the document is a further sequence of the previous one's conversation
     counted_text: str | None = None
     ids: NDArray[np.uint32] = field(init=False)
@@ -54,19 +57,21 @@ class Passage:
 class Encoder:
     """Turns documents into tokens and says which are scored."""
 
-    def __init__(self, template: ChatTemplate, add_bos: bool, add_eos: bool) -> None:
-        self.template = template
+    def __init__(
+        self, template: ChatTemplate, escaper: Escaper, add_bos: bool | None, add_eos: bool, allow_drops: bool
+    ) -> None:
+        self.template, self.escaper, self.allow_drops = template, escaper, allow_drops
         self.tokenizer: TokenizerView = template.tokenizer
-        self.start_id = self.tokenizer.start_id if add_bos else None
+        self.start_ids = self.tokenizer.start_ids(add_bos)
         self.end_id = self.tokenizer.end_id if add_eos else None
-        self._special_text = re.compile("|".join(map(re.escape, self.tokenizer.special_tokens)) or "(?!)")
+        self._special_text = any_of(self.tokenizer.special_tokens)
 
     def encode(self, documents: Iterable[tuple[str, Document]], report: Report) -> Iterator[Passage]:
         """The passages of all documents, in order. What there is to say about them goes in ``report``."""
         batch: list[Passage] = []
         size = 0
         for where, document in documents:
-            report.records += 1
+            report.count(document, where)
             if isinstance(document, Record):
                 passages = self._record(where, document, report)
             else:
@@ -85,10 +90,10 @@ class Encoder:
         return self._count(Passage(text, []), [(0, len(text))])
 
     def _record(self, where: str, record: Record, report: Report) -> Iterator[Passage]:
-        notes = list(record.notes or ())
+        notes: list[str] = []
         try:
             if record.ids is not None:
-                documents = [iter([self._tokenized(record, report)])]
+                documents: list[Iterable[Passage]] = [[passage] for passage in self._tokenized(record, report)]
             elif record.messages is not None:
                 documents = self._chat(record, report, notes)
             else:
@@ -100,34 +105,66 @@ class Encoder:
             report.note(note, where)
         for index, passages in enumerate(documents):
             for passage in passages:
-                passage.is_chat, passage.same_record = record.messages is not None, index > 0
+                passage.is_chat = record.messages is not None
+                passage.same_record = passage.is_chat and index > 0
                 if record.counted_text is not None:
                     passage.counted_text = record.counted_text if passage.first and not index else ""
+                    if record.ids is not None:
+                        passage.counts = self._count(passage, []) - [0, 0, bool(index)]  # words are counted once
                 yield passage
 
-    def _chat(self, record: Record, report: Report, notes: list[str]) -> list[Iterator[Passage]]:
+    def _chat(self, record: Record, report: Report, notes: list[str]) -> list[Iterable[Passage]]:
+        record, is_escaped = self._escape(record, notes)
         chat = render_chat(record, self.template, None if self.end_id is None else self.tokenizer.eos_token)
-        notes += chat.notes
+        if chat.dropped and not self.allow_drops:
+            raise ValueError(
+                f"{', and '.join(dict.fromkeys(chat.dropped))}. Set `chat_template` to one that writes it (plain_tools "
+                "writes every part of a chat), or set allow_template_drops=True to go on without it"
+            )
+        notes += chat.dropped + chat.notes
         report.stop_ids.update(self.tokenizer.control_tokens[stop] for stop in chat.stops)
         report.chats += 1
         report.rescored_chats += self.template.source is not None or any("weight" in m for m in record.messages or ())
-        return [
-            _cut(_blocks(check_text(text, "the conversation")), spans, [start for start, _ in spans])
-            for text, spans in chat.sequences or [("", [])]
-        ]
 
-    def _tokenized(self, record: Record, report: Report) -> Passage:
+        def passages(text: str, spans: list[Span]) -> Iterator[Passage]:
+            for passage in _cut(_blocks(text), spans, [start for start, _ in spans]):
+                passage.is_escaped = is_escaped and ESCAPE in passage.context + passage.text
+                yield passage
+
+        if is_escaped and any(ascii(ESCAPE)[1:-1] in text for text, _ in chat.sequences):
+            raise ValueError("a message spells a special token, and the chat template cannot write that as text")
+        return [passages(check_text(text, "the conversation"), spans) for text, spans in chat.sequences or [("", [])]]
+
+    def _escape(self, record: Record, notes: list[str]) -> tuple[Record, bool]:
+        in_prompts: list[str] = []
+        in_answers: list[str] = []
+        messages = [
+            self.escaper.escape(message, in_answers if message["role"] == "assistant" else in_prompts)
+            for message in record.messages or ()
+        ]
+        tools, variables = (self.escaper.escape(value, in_prompts) for value in (record.tools, record.variables))
+        if not in_prompts and not in_answers:
+            return record, False
+        if ascii(ESCAPE)[1:-1] in ascii(record):
+            raise ValueError("a chat that spells a special token cannot also hold U+FDD0, which is no character")
+        for token in dict.fromkeys(in_answers):
+            notes.append(f"an answer spells {token}, which is read as text unless special_tokens_in_messages names it")
+        return replace(record, messages=messages, tools=tools, variables=variables), True
+
+    def _tokenized(self, record: Record, report: Report) -> Iterator[Passage]:
         ids, size = np.array(record.ids, dtype=np.int64), self.tokenizer.vocab_size
         if len(wrong := np.flatnonzero((ids < 0) | (ids >= size))):
             raise ValueError(f"input_ids holds {ids[wrong[0]]}, which is beyond the tokenizer's vocabulary of {size:,}")
-        passage = Passage("", [])
-        passage.ids, passage.scored = ids.astype(np.uint32), np.array(record.scored, dtype=bool)
-        passage.scored[:1] = False  # nothing predicts it
-        passage.counts = np.full(3, UNCOUNTED) if record.counted_text is None else self.count(record.counted_text)
-        for last in passage.ids[passage.scored][-1:].tolist():
-            if self.tokenizer.backend.id_to_token(last) in self.tokenizer.special_tokens:
-                report.stop_ids[last] += 1
-        return passage
+        scored = np.array(record.scored, dtype=bool)
+        for start, end in itertools.pairwise([0, *(record.starts or ()), len(ids)]):
+            passage = Passage("", [])
+            passage.ids, passage.scored = ids[start:end].astype(np.uint32), scored[start:end]
+            passage.scored[:1] = False  # nothing predicts it
+            passage.counts = np.full(3, UNCOUNTED)
+            for last in passage.ids[passage.scored][-1:].tolist():
+                if self.tokenizer.backend.id_to_token(last) in self.tokenizer.special_tokens:
+                    report.stop_ids[last] += 1
+            yield passage
 
     def _encode_batch(self, batch: list[Passage], report: Report) -> Iterator[Passage]:
         encodings = self.tokenizer.backend.encode_batch([passage.context + passage.text for passage in batch])
@@ -141,6 +178,8 @@ class Encoder:
     def _after_context(self, passage: Passage, encoding: Any) -> tuple[Any, int, int]:
         """An encoding that ends in the passage's tokens, and how many tokens and characters come before them."""
         encode = self.tokenizer.backend.encode
+        if passage.is_escaped:
+            encode, encoding = self.escaper.backend.encode, None
         # If a token straddles the cut, a line feed stands in for the context. With none, some tokenizers add a space.
         for context in (passage.context, "\n") if passage.context else ():
             encoding = encoding or encode(context + passage.text)
@@ -153,6 +192,8 @@ class Encoder:
     def _fill(self, passage: Passage, encoding: Any) -> None:
         encoding, skipped, shift = self._after_context(passage, encoding)
         ids, spans = encoding.ids[skipped:], passage.spans
+        if passage.is_escaped:
+            self.escaper.check(passage.text, ids)
         scored = np.ones(len(ids), dtype=bool)
         if spans not in ([(0, len(passage.text))], [(-1, len(passage.text))]):
             starts, ends = (np.array(encoding.offsets[skipped:], dtype=np.int64).reshape(-1, 2) - shift).T
@@ -164,8 +205,8 @@ class Encoder:
         # A chat template writes its own start and end tokens, and so may the user.
         wrap = not passage.is_chat
         if passage.first and ids:
-            if wrap and self.start_id not in (None, ids[0]):
-                ids, scored = [self.start_id, *ids], np.concatenate([[False], scored])
+            if wrap and self.start_ids and self.start_ids[0] != ids[0]:
+                ids, scored = [*self.start_ids, *ids], np.concatenate([[False] * len(self.start_ids), scored])
             else:
                 scored[0] = False  # nothing predicts it, so its text is not counted either
                 unscored_end = encoding.token_to_chars(0)[1]
@@ -180,6 +221,7 @@ class Encoder:
             texts, continues = [passage.counted_text], not passage.first
         else:
             texts = [self._special_text.sub("", passage.text[max(start, 0) : end]) for start, end in spans]
+            texts = [text.replace(ESCAPE, "") for text in texts] if passage.is_escaped else texts
             continues = bool(spans) and spans[0][0] < 0
         # Words are the parts of re.split(r"\s+", text), as in lm-evaluation-harness.
         words = sum(_WHITE_SPACE.subn("", text)[1] + 1 for text in texts) - continues
@@ -210,11 +252,10 @@ def _cut(blocks: Iterable[str], spans: list[Span] | None = None, breaks: Sequenc
 
     def passage(text: str, last: bool) -> Passage:
         whole = [(0, offset + len(text))] if spans is None else spans
-        inside = [
-            (max(start - offset, -1), min(end - offset, len(text)))
-            for start, end in whole
-            if end > offset and start < offset + len(text)
-        ]
+        # Spans are in order. These end after the passage's start, and start before its end.
+        low = bisect.bisect_right(whole, offset, key=lambda span: span[1])
+        high = bisect.bisect_left(whole, offset + len(text), key=lambda span: span[0])
+        inside = [(max(start - offset, -1), min(end - offset, len(text))) for start, end in whole[low:high]]
         return Passage(text, inside, context, first=offset == 0, last=last)
 
     def next_end() -> int:

@@ -1,11 +1,9 @@
-"""Finding a source's files, and reading their lines."""
+"""The kinds of files, and reading their lines."""
 
-import glob
 import gzip
 import io
 import json
 import os
-import warnings
 import zlib
 from collections.abc import Iterator
 from enum import IntEnum
@@ -31,53 +29,23 @@ class Kind(IntEnum):
     BIN = 7
 
 
-_KINDS = {".txt": Kind.TEXT, ".jsonl": Kind.JSON, ".ndjson": Kind.JSON, ".json": Kind.JSON}
-_KINDS |= {f".{kind.name.lower()}": kind for kind in Kind if kind > Kind.TEXT}
-_EXPECTED = ", ".join(_KINDS)
-# A path with any other ending may be records under an odd name, which must not be taken for prose.
-_PROSE_AND_CODE = (".md", ".markdown", ".rst", ".tex", ".py", ".c", ".h", ".cpp", ".rs", ".go", ".java", ".js", ".ts")
+KINDS = {".txt": Kind.TEXT, ".jsonl": Kind.JSON, ".ndjson": Kind.JSON, ".json": Kind.JSON}
+KINDS |= {f".{kind.name.lower()}": kind for kind in Kind if kind > Kind.TEXT}
 
 
 def kind_of(path: Path) -> Kind:
-    """The kind of a file that ``find_files`` gave."""
-    return _KINDS.get(_suffix(path), Kind.TEXT)
+    """A file whose ending is not one of ``KINDS`` is plain text."""
+    return KINDS.get(suffix_of(path), Kind.TEXT)
 
 
-def find_files(location: str) -> list[Path]:
-    """The files that a path, folder or glob names, in an order that is the same on every machine.
+def suffix_of(path: Path) -> str:
+    """The ending in lower case, before any .gz."""
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
 
-    A glob that spells out an ending, as ``*.md`` does, gives files of that kind, whatever it is.
-    """
-    if os.path.isfile(location):
-        if _suffix(Path(location)) not in (*_KINDS, *_PROSE_AND_CODE):
-            raise ValueError(
-                f"{location}: cannot tell the format from the name. Expected one of {_EXPECTED}, with or without .gz. "
-                "To read it as plain text, name it by a glob that spells out its ending."
-            )
-        return [Path(location)]
-    matches = [location] if os.path.isdir(location) else sorted(glob.glob(location, recursive=True))
-    if not matches and glob.escape(location) == location:
-        raise FileNotFoundError(f"{location}: found no file or folder of that name (working folder: {Path.cwd()}).")
-    direct = {Path(match) for match in matches if not os.path.isdir(match)}
-    seen: set[str] = set()
-    found = direct | {path for match in matches if os.path.isdir(match) for path in _walk(match, seen)}
-    name, ending = Path(location).name, _suffix(Path(location))
-    named = direct if (ending and "*" not in ending) or glob.escape(name) == name else set()
-    # Beside text and JSON files, a table is more often an index or a copy of them than more data.
-    known = {path for path in found if _suffix(path) in _KINDS}
-    files = named | ({path for path in known if kind_of(path) <= Kind.TEXT} or known)
-    if not files:
-        raise FileNotFoundError(
-            f"{location}: found no file there that is one of {_EXPECTED} (working folder: {Path.cwd()}). "
-            "Other text files are read when a glob names them, as '**/*.md' does."
-        )
-    if others := found - files:
-        warnings.warn(
-            f"{location}: left out {len(others)} file(s) of other kinds, such as {min(others)}. "
-            "To read them too, add a glob that names their ending.",
-            stacklevel=2,
-        )
-    return sorted(files)
+
+def stem_of(path: Path) -> str:
+    """The name without its ending, and without any .gz."""
+    return path.name[: len(os.path.splitext(path.name.lower().removesuffix(".gz"))[0])]
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, str]]:
@@ -97,18 +65,3 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
             raise ValueError(f"{path}, line {number}: not valid {error.encoding.upper()}. {_ENCODING_ADVICE}") from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}, from line {number} on: the file is damaged or cut short ({error}).") from None
-
-
-def _walk(folder: str, seen: set[str]) -> Iterator[Path]:
-    """The files under a folder that are not hidden. Links are followed, and no folder is entered twice."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
-def _suffix(path: Path) -> str:
-    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]

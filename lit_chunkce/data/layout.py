@@ -1,4 +1,4 @@
-"""Deciding which tokens go in which row: the split, windows over long documents, and packing."""
+"""Deciding which tokens go in which row: windows over long documents, and packing."""
 
 import bisect
 from array import array
@@ -41,13 +41,17 @@ class Layout:
         ends = np.concatenate([[0], np.cumsum(self.windows[:, 3] - self.windows[:, 1])])
         return np.diff(ends[self.bounds])
 
-
-def held_out(cache: TokenCache, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Which documents validate. They are drawn by content, so copies, and the sequences of a chat, stay together."""
-    checksums = cache.documents["crc"]
-    distinct = np.unique(checksums)
-    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1) if fraction else 0
-    return np.isin(checksums, np.random.default_rng(seed).choice(distinct, count, replace=False))
+    def cut_answers(self) -> int:
+        """The number of answers that go on from one window into the next, in the documents that have a prompt."""
+        documents, own = self.cache.documents, self.windows[:, 0]
+        has_prompt = (documents["targets"] < documents["length"] - 1)[own]
+        count, previous = 0, 0
+        for first in np.sort(self.windows[has_prompt & (self.windows[:, 2] > documents["start"][own]), 2]).tolist():
+            if self.cache.scored(first, first + 2).all():
+                # A document's first token is never scored, so only one answer is scored all the way between two cuts.
+                count += not (previous and self.cache.scored(previous, first).all())
+                previous = first
+        return count
 
 
 def training_layout(cache: TokenCache, type_id: int, chosen: NDArray[np.bool_], seq_len: int, packing: bool) -> Layout:
@@ -68,10 +72,14 @@ def training_layout(cache: TokenCache, type_id: int, chosen: NDArray[np.bool_], 
     return Layout(cache, type_id, windows[np.argsort(rows, kind="stable")], bounds)
 
 
-def scoring_layout(cache: TokenCache, type_id: int, seq_len: int, stride: int, disjoint: bool) -> Layout:
+def scoring_layout(
+    cache: TokenCache, type_id: int, chosen: NDArray[np.bool_], seq_len: int, stride: int, disjoint: bool
+) -> Layout:
     """Rows for the test stage: one window each, without the end token that training adds."""
     flat = array("q")
     for document, start, end, _, end_added in _documents(cache):
+        if not chosen[document]:
+            continue
         end -= end_added
         if disjoint:
             windows = ((at, at, min(at + seq_len - 1, end)) for at in range(start, end, seq_len))

@@ -3,9 +3,11 @@
 import difflib
 import json
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
+
+from lit_chunkce.data.keys import MEDIA, check_message_keys, given, refusal, without
 
 Message = dict[str, Any]
 
@@ -17,20 +19,28 @@ _ROLE_ALIASES = {
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant",
     "ai": "assistant", "tool_call": _CALL, "observation": "tool", "function_response": "tool", "tool_response": "tool",
 }  # fmt: skip
-_SWITCHES = ("weight", "train", "loss")  # what OpenAI, Axolotl and ms-swift call it
+# What says whether a turn is scored, in the files of OpenAI, Axolotl, ms-swift, torchtune and others.
+_SWITCHES = (
+    "weight", "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale",
+    "masked", "label",
+)  # fmt: skip
+_SWITCH_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
 
 
-def parse_messages(value: Any, fields: Mapping[str, str]) -> list[Message]:
+def parse_messages(value: Any, fields: Mapping[str, str], ignored: Collection[str]) -> list[Message]:
     """The messages, each with a ``role`` and a ``content`` or None. One that is not scored has ``weight`` 0."""
     value = from_json(value)
     if not isinstance(value, list | tuple) or not all(isinstance(message, Mapping) for message in value):
         raise ValueError(f'expected a list of messages such as {{"role": ..., "content": ...}}, got {show(value)}')
     messages: list[Message] = []
+    has_calls = False
     for number, raw in enumerate(value, 1):
-        message = _message(raw, f"message {number}", fields)
+        message = _message(without(raw, ignored), f"message {number}", fields, ignored)
         previous = messages[-1] if messages else {}
-        if message["role"] == "function" and any(earlier.get("tool_calls") for earlier in messages):
+        if message["role"] == "function" and has_calls:
             message["role"] = "tool"
+        has_calls |= "tool_calls" in message
         if message["role"] != _CALL:
             messages.append(message)
         elif previous.get("tool_calls") and previous.get("weight") == message.get("weight"):
@@ -40,7 +50,7 @@ def parse_messages(value: Any, fields: Mapping[str, str]) -> list[Message]:
     return messages
 
 
-def _message(raw: Mapping[Any, Any], name: str, fields: Mapping[str, str]) -> Message:
+def _message(raw: Mapping[Any, Any], name: str, fields: Mapping[str, str], ignored: Collection[str]) -> Message:
     role_key, content_key = fields.get("role", "role"), fields.get("content", "content")
     if look_up(raw, role_key) is None and look_up(raw, "from") is not None:
         role_key, content_key = "from", fields.get("content", "value")
@@ -57,30 +67,53 @@ def _message(raw: Mapping[Any, Any], name: str, fields: Mapping[str, str]) -> Me
         message["tool_calls"] = [_tool_call(call, name) for call in calls]
         if not look_up(raw, "tool_calls"):
             message["tool_calls"] = list(map(standard_call, message["tool_calls"]))
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        content = "".join(check_text(part["text"], f"each part of {name}") for part in content)
+    check_message_keys(given(message), name)
+    content = join_parts(content, name, ignored)
     if role in TOOL_ROLES and content is not None and not isinstance(content, str):
         content = content if isinstance(content, dict | list) else json.dumps(content)
     elif content is not None or not any(message.get(key) for key in ("tool_calls", *REASONING)):
         content = check_text(content, f"{content_key!r} of {name}")
-    for key in _SWITCHES:
-        switch = look_up(raw, key)
-        if switch not in (None, 0, 1, "0", "1") and switch == switch:  # NaN is how pandas writes a missing number
-            raise ValueError(f"{key!r} of {name} must be 0 or 1, since a turn is scored or not, got {show(switch)}")
-        if switch in (0, "0"):
-            message["weight"] = 0
+    if _is_switched_off(given(raw), role, name):
+        message["weight"] = 0
     return {**message, "role": role, "content": content}
 
 
-def _role(given: str, name: str) -> str:
-    role = unicodedata.normalize("NFKD", given).encode("ascii", "ignore").decode().strip().lower()
+def join_parts(content: Any, name: str, ignored: Collection[str]) -> Any:
+    """The text of a list of text parts. Other content, such as a tool's list of results, is left as it is."""
+    if not isinstance(content, list) or not all(isinstance(part, Mapping) for part in content):
+        return content
+    is_text = all("text" in part for part in content)
+    for part in content:
+        kind = part.get("type")
+        if MEDIA.fullmatch(str(kind)) or (is_text and kind not in _TEXT_PARTS):
+            raise ValueError(f"{name} has a part of the type {kind!r}, and only text parts can be trained on")
+        if is_text:
+            check_message_keys(given(without(part, ignored)), f"a part of {name}")
+    return "".join(check_text(part["text"], f"each part of {name}") for part in content) if is_text else content
+
+
+def _is_switched_off(keys: Mapping[str, Any], role: str, name: str) -> bool:
+    is_off = False
+    for key in keys.keys() & _SWITCHES:
+        if key == "label" and not isinstance(keys[key], bool):  # a class, such as the turn's topic
+            continue
+        if (value := _SWITCH_VALUES.get(str(keys[key]).strip().lower())) is None:
+            raise refusal(name, key, f"it must be 0 or 1, since a turn is scored or not, got {show(keys[key])}")
+        if value and key != "masked" and role not in ("assistant", _CALL):
+            raise refusal(name, key, f"it asks to score a turn of the role {role!r}, and only answers are scored")
+        is_off |= value == (key == "masked")
+    return is_off
+
+
+def _role(written: str, name: str) -> str:
+    role = unicodedata.normalize("NFKD", written).encode("ascii", "ignore").decode().strip().lower()
     role = _ROLE_ALIASES.get(role, role)
     if role in (*ROLES, _CALL):
         return role
     # A template may have roles of its own, but a misspelled assistant would go unscored.
-    if not given.strip() or difflib.get_close_matches(role, ROLES, cutoff=0.75):
-        raise ValueError(f"{name} has the role {given!r}; expected one of {', '.join(ROLES)}")
-    return given
+    if not written.strip() or difflib.get_close_matches(role, ROLES, cutoff=0.75):
+        raise ValueError(f"{name} has the role {written!r}; expected one of {', '.join(ROLES)}")
+    return written
 
 
 def _tool_call(call: Any, name: str) -> dict[str, Any]:

@@ -1,22 +1,25 @@
 """One named source, as a stream of documents with a fingerprint of its content."""
 
-import glob
+import copy
 import hashlib
+import itertools
 import json
 import os
-import re
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lit_chunkce.data import readers
+from lit_chunkce.data import data_sets, readers
 from lit_chunkce.data.checks import check_source_options
-from lit_chunkce.data.files import Kind, find_files, kind_of, read_lines
+from lit_chunkce.data.files import Kind, kind_of, read_lines, stem_of, suffix_of
+from lit_chunkce.data.folders import find_files
 from lit_chunkce.data.records import Record, names_a_record, parse_record
 from lit_chunkce.data.report import Report
 from lit_chunkce.data.shards import Shard
+from lit_chunkce.data.split_names import SPLIT_OF, splits_named
 
 # A path, folder, glob or data set's name; one of those with options; several; or records.
 # Path comes last, or jsonargparse saves a list as its str().
@@ -24,20 +27,20 @@ SourceLike = str | Mapping[str, Any] | Iterable[str | Mapping[str, Any] | Path] 
 # A text file comes as its lines, since it may not fit in memory.
 Document = Record | Iterator[str]
 
-_HUB_NAME = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
-_FILE_ENDING = re.compile(r"\.[A-Za-z]\w{0,7}$")
-_SPLIT_NAMES = {"train": ("train",), "val": ("validation", "valid", "val", "dev"), "test": ("test",)}
-
 
 class Source:
-    """What the user gave under one name. ``purpose`` is "train", "val" or "test", and picks a data set's split."""
+    """What the user gave under one name. ``purpose`` is "train", "val" or "test", and picks among its splits."""
 
-    options: Mapping[str, Any] = {}
-    purpose = "train"
-    _unsteady = False
-
-    def __init__(self, name: str, content: SourceLike, fields: Mapping[str, str], purpose: str) -> None:
+    def __init__(
+        self, name: str, content: SourceLike, fields: Mapping[str, str], ignored: Collection[str], purpose: str
+    ) -> None:
         self.name, self.fields, self.purpose = name, dict(fields), purpose
+        self.ignored = sorted({key.strip().lower() for key in ignored})
+        self.options: Mapping[str, Any] = {}
+        self.split: str | None = None  # of its files, if this is a part of a source
+        self._parts: dict[str, Source] = {}
+        self._found: dict[Path, str | None] | None = None
+        self._unsteady = False
         self._locations: list[Any] = []
         self._records: Any = ()
         self._spool: str | None = None
@@ -45,6 +48,9 @@ class Source:
             self.options = {key: value for key, value in content.items() if key != "path"}
             check_source_options(name, self.options)
             content = content["path"]
+            if "split" in self.options and hasattr(content, "data") and hasattr(content, "num_rows"):
+                content = data_sets.select_split(f"Source {name!r}", content, self.options["split"])
+                self.options = {key: value for key, value in self.options.items() if key != "split"}
         if isinstance(content, str | os.PathLike):
             self._locations = [content]
         elif isinstance(content, Mapping | bytes) or not (
@@ -58,67 +64,92 @@ class Source:
             self._locations = list(content)
         else:
             self._records = content
+            if given := sorted(self.options.keys() & {"split", "config", "revision"}):
+                raise ValueError(f"Source {name!r}: {given[0]} is for files and data sets, and this is records.")
         if "" in self._locations:
             raise ValueError(f"Source {name!r} is an empty string; expected a file, a folder or a glob.")
 
+    def forget_files(self) -> None:
+        """Look for the files again when they are next needed."""
+        self._found, self._parts = None, {}
+
+    def splits(self) -> set[str | None]:
+        """The splits that the files' names show, if the source names none. None stands for files without one."""
+        found = set() if "split" in self.options else set(self._files().values())
+        return found if len(found) > 1 else set()
+
+    def part(self, split: str) -> "Source":
+        """The source with only the files of one of its ``splits``, or with "all"."""
+        if not self.splits():
+            return self
+        if split not in self._parts:
+            self._parts[split] = copy.copy(self)
+            self._parts[split].split = split
+        return self._parts[split]
+
     def locate(self) -> tuple[list[Path], dict[str, Any]]:
-        """The source's files, each once however many links lead to it, and its data sets by name."""
-        files: dict[str, Path] = {}
-        data_sets = {}
-        for location in (os.path.expanduser(given) for given in self._locations):
-            if (data_set := self._open_data_set(location)) is not None:
-                data_sets[location] = data_set
-                continue
-            if self.options.keys() & {"split", "config", "revision"}:
-                raise ValueError(f"{location}: split, config and revision are for data sets, and this names files.")
-            for path in find_files(location):
-                files.setdefault(os.path.realpath(path), path)
-        return list(files.values()), data_sets
+        """The files to read, and the data sets by name."""
+        names = [name for name in self._expanded() if data_sets.is_data_set(name) and self.split in (None, "all")]
+        return self._chosen_files(), {name: data_sets.open_data_set(name, self.options, self.purpose) for name in names}
 
-    def _open_data_set(self, location: str) -> Any:
-        """The ``save_to_disk`` folder or the hub data set that ``location`` names, if it names one."""
-        split = self.options.get("split")
-        saved = ("state.json", "dataset_info.json"), ("dataset_dict.json",)
-        if any(all(os.path.isfile(os.path.join(location, name)) for name in names) for names in saved):
-            found = readers.import_datasets(location).load_from_disk(location)
-        elif self._is_hub_name(location):
-            datasets = readers.import_datasets(f"{location!r}, which is no file or folder here, from the hub")
-            name, revision = self.options.get("config"), self.options.get("revision")
-            try:
-                found = datasets.load_dataset(
-                    re.sub("^hf://(datasets/)?", "", location), name, split=split, revision=revision
-                )
-            except Exception as error:  # the hub's client has many types of its own
-                raise FileNotFoundError(
-                    f"{location}: no such file or folder in {Path.cwd()}, and it does not load as a data set from the "
-                    f"hub ({error}). A config or split goes in "
-                    '{"name": {"path": ..., "config": ..., "split": ...}}.'
-                ) from error
-        else:
-            return None
-        if not isinstance(found, Mapping):
-            return found
-        for name in [split] if split else _SPLIT_NAMES[self.purpose]:
-            if name in found:
-                return found[name]
-        raise ValueError(
-            f"{location} has the splits {list(found)}, and no {split or _SPLIT_NAMES[self.purpose][0]!r}. "
-            'Name one, as in {"name": {"path": ..., "split": ...}}.'
-        )
+    def read_file(self, path: Path, report: Report) -> readers.Located:
+        """The records of a file that is not plain text, as it holds them."""
+        if kind_of(path) is Kind.JSON:
+            return readers.read_json(path, self.options.get("encoding"))
+        if kind_of(path) in (Kind.CSV, Kind.TSV):
+            return readers.read_table(path, self.options, lambda keys: names_a_record(keys, self.fields), report)
+        return data_sets.read_arrow(path)
 
-    def _is_hub_name(self, location: str) -> bool:
-        # A mistyped path should get its own error, and should not be sent anywhere.
-        if location.startswith("hf://"):
-            return True
-        if os.path.lexists(location.split("/")[0]) or glob.escape(location) != location:
-            return False
-        return bool(_HUB_NAME.fullmatch(location)) and not _FILE_ENDING.search(location)
+    def _expanded(self) -> list[str]:
+        return [os.path.expanduser(location) for location in self._locations]
+
+    def _files(self) -> dict[Path, str | None]:
+        """Each file once, however many links lead to it, with the split that its place names."""
+        if self._found is None:
+            places: dict[str, tuple[Path, tuple[str, ...]]] = {}
+            for location in (name for name in self._expanded() if not data_sets.is_data_set(name)):
+                if self.options.keys() & {"config", "revision"}:
+                    raise ValueError(f"{location}: config and revision are for data sets, and this names files.")
+                # Among several folders, each one's own name may be that of a split.
+                folder = (Path(location).name,) if len(self._locations) > 1 and os.path.isdir(location) else ()
+                for path, place in find_files(location, self._holds_records).items():
+                    # A train.py beside a test.py is no pair of splits.
+                    name = (stem_of(path),) if kind_of(path) is not Kind.TEXT or suffix_of(path) == ".txt" else ()
+                    places.setdefault(os.path.realpath(path), (path, (*folder, *place[:-1], *name)))
+            paths = [path for path, _ in places.values()]
+            splits = splits_named([place for _, place in places.values()], [kind_of(p) is not Kind.TEXT for p in paths])
+            self._found = dict(zip(paths, splits, strict=True))
+        return self._found
+
+    def _chosen_files(self) -> list[Path]:
+        files, asked = self._files(), self.split or self.options.get("split")
+        present = set(files.values())
+        wanted = SPLIT_OF.get(asked or "", asked or self.purpose)
+        # Validation and testing pick their own files only from a source that has them, or that has some to train on.
+        if wanted == "all" or (not asked and (len(present) < 2 or not present & {"train", wanted})):
+            return list(files)
+        also_unnamed = wanted == "train" or (not asked and "train" not in present)
+        chosen = [path for path, split in files.items() if split == wanted or (also_unnamed and split is None)]
+        if files and not chosen:
+            raise ValueError(
+                f"Source {self.name!r}: this names files, and none has a name that says {asked or wanted!r}. Name the "
+                'files themselves, or a split that they have, as in {"name": {"path": ..., "split": "all"}}.'
+            )
+        return chosen
+
+    def _holds_records(self, table: Path) -> bool:
+        with suppress(ValueError):
+            return any(
+                names_a_record(list(row), self.fields)
+                for _, row in itertools.islice(self.read_file(table, Report()), 1)
+            )
+        return False
 
     def parse(self, located: readers.Located) -> Iterator[tuple[str, Record]]:
         """Check each record, and say where one is that fails."""
         for where, raw in located:
             try:
-                yield where, parse_record(raw, self.fields)
+                yield where, parse_record(raw, self.fields, self.ignored)
             except ValueError as error:
                 raise ValueError(f"{where}: {error}.") from None
 
@@ -128,8 +159,8 @@ class Source:
         def where(number: int) -> str:
             return f"Source {self.name!r}, record {number}"
 
-        features = getattr(self._records, "features", None)
-        rows = (readers.as_written(row, features) if isinstance(features, Mapping) else row for row in self._records)
+        schema = getattr(getattr(self._records, "features", None), "arrow_schema", None)
+        rows = self._records if schema is None else data_sets.as_written(self._records, schema)
         parsed = self.parse((where(number), raw) for number, raw in enumerate(rows, 1))
         if not isinstance(self._records, Iterator) and not self._unsteady:
             yield from parsed
@@ -178,9 +209,9 @@ class Snapshot:
             if kind_of(path) is Kind.TEXT:
                 yield str(path), (piece for _, piece in read_lines(path, encoding))
             else:
-                yield from self._records_of(str(path), self._read_file(path, report))
+                yield from self._records_of(str(path), source.read_file(path, report))
         for name, data_set in self._data_sets.items():
-            yield from self._records_of(name, readers.read_dataset(name, data_set))
+            yield from self._records_of(name, data_sets.read_dataset(name, data_set))
         digest = self._hash_stored()
         for where, record in source.given_records():
             digest.update(_to_json(record).encode())
@@ -192,13 +223,13 @@ class Snapshot:
         read = self._hash_stored().hexdigest() if self.shards else self._read
         return read != self.fingerprint or self._stamps != self._stat_files()
 
-    def _read_file(self, path: Path, report: Report) -> readers.Located:
-        options, fields = self.source.options, self.source.fields
-        if kind_of(path) is Kind.JSON:
-            return readers.read_json(path, options.get("encoding"))
-        if kind_of(path) in (Kind.CSV, Kind.TSV):
-            return readers.read_table(path, options, lambda keys: names_a_record(keys, fields), report)
-        return readers.read_arrow(path)
+    def stored_records(self, kinds: Collection[Kind] = ()) -> Iterator[Any]:
+        """The records as the files of these kinds hold them, or as all files and data sets do."""
+        for path in self._files:
+            if kind_of(path) in kinds or not (kinds or kind_of(path) is Kind.TEXT):
+                yield from (raw for _, raw in self.source.read_file(path, Report()))
+        for name, data_set in () if kinds else self._data_sets.items():
+            yield from (raw for _, raw in data_sets.read_dataset(name, data_set))
 
     def _records_of(self, name: str, located: readers.Located) -> Iterator[tuple[str, Record]]:
         document = None
@@ -215,17 +246,19 @@ class Snapshot:
         digest = hashlib.sha256(json.dumps(self.source.fields, sort_keys=True).encode())
         if self.source.options:
             digest.update(json.dumps(self.source.options, sort_keys=True).encode())
+        if self.source.ignored:
+            digest.update(json.dumps(self.source.ignored).encode())
         for path in self._files:
             with path.open("rb") as file:
                 digest.update(bytes([kind_of(path)]) + hashlib.file_digest(file, "sha256").digest())
         for data_set in self._data_sets.values():
             digest.update(str(data_set.features).encode())
-            for batch in readers.dataset_batches(data_set):
+            for batch in data_sets.dataset_batches(data_set):
                 digest.update(batch.serialize())
         return digest
 
 
 def _to_json(record: Record) -> str:
     # The later fields are left out while they are empty, so that plain text has the fingerprint it had in 0.1.0.
-    later = ("variables", "ids", "scored", "notes")
+    later = ("variables", "ids", "scored", "notes", "starts", "label", "split")
     return json.dumps({k: v for k, v in vars(record).items() if v is not None or k not in later}, default=str)

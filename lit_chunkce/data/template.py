@@ -4,6 +4,7 @@ Nothing here reads a template's logic. What it writes around a message is found 
 messages are placeholders, and looking at the text between them.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -14,23 +15,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jinja2 import Environment, Template
+
+from lit_chunkce.data.escaping import any_of
 from lit_chunkce.data.files import read_lines
 from lit_chunkce.data.messages import Message, function_of, standard_call, with_function
 from lit_chunkce.data.tokenizer import TokenizerView
 
-# What `_render_plainly` writes. It is saved with a tokenizer that had no template, so that prompts match training.
-PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}"
-    "{{ message['role'] | capitalize }}{{ ':\\n' + message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token or '' }}{% endif %}{{ '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
-# The same with reasoning and tools, for `chat_template="plain_tools"`.
-_TOOLS_TEMPLATE = (
-    "{{ bos_token or '' }}{% if tools %}{{ 'Tools:\\n' }}"
-    "{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}"
-    "{% for message in messages %}{{ message['role'] | capitalize }}{{ ':\\n' }}"
-    "{% if message['reasoning_content'] %}<think>{{ message['reasoning_content'] }}</think>{% endif %}"
+# For a tokenizer that has no template. It is saved with the tokenizer, so that prompts match training.
+_BOS = "{{ bos_token or '' }}"
+_PLAIN = (
+    "{% if tools %}{{ 'Tools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{% endif %}"
+    "{% if documents %}{{ 'Documents:\\n' }}{% for one in documents %}{{ one | tojson }}{{ '\\n' }}{% endfor %}"
+    "{% endif %}{% for message in messages %}{{ message['role'] | capitalize }}"
+    "{% if message['name'] and message['role'] != 'assistant' %} ({{ message['name'] }}){% endif %}{{ ':\\n' }}"
+    "{% if message['name'] and message['role'] == 'assistant' %}({{ message['name'] }}) {% endif %}"
+    "{% for thought in [message['reasoning_content'], message['reasoning'], message['thinking']]"
+    " | select | unique(true) %}<think>{{ thought }}</think>{% endfor %}"
     "{{ message['content'] or '' }}{% for call in message['tool_calls'] or [] %}<tool_call>"
     "{{ {'name': call['function']['name'], 'arguments': call['function']['arguments']} | tojson }}"
     "</tool_call>{% endfor %}"
@@ -59,7 +60,7 @@ def load_template(given: str | os.PathLike[str]) -> str:
         return given
     path = Path(given).expanduser()
     if given == "plain_tools" and not os.path.isfile(path):
-        return _TOOLS_TEMPLATE
+        return _BOS + _PLAIN
     if not os.path.isfile(path):
         raise FileNotFoundError(
             f"chat_template={str(given)[:200]!r} is neither a file nor Jinja text (in {Path.cwd()})."
@@ -84,6 +85,14 @@ def check_variables(variables: Mapping[str, Any]) -> None:
 def common_length(one: str, other: str) -> int:
     """The number of characters that two texts begin with."""
     return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (these are no paths)
+
+
+@functools.cache
+def _compile_plain(text: str) -> Template:
+    """Our own template, for tokenizers that come without transformers. It writes JSON as transformers does."""
+    environment = Environment()
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    return environment.from_string(text)
 
 
 def _is_jinja(text: str) -> bool:
@@ -144,46 +153,32 @@ class Endings:
 
 
 class ChatTemplate:
-    """The tokenizer's template, or the plain one if it has none."""
+    """The tokenizer's template, which is the ``source``, or the plain one if it has none. ``text`` is either."""
 
-    def __init__(self, tokenizer: TokenizerView, variables: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: TokenizerView, variables: Mapping[str, Any], add_bos: bool | None) -> None:
         self.tokenizer = tokenizer
         self.variables = dict(variables)
         source = getattr(tokenizer.original, "chat_template", None)
-        self.source: str | dict[str, str] | None = None if not source or source == PLAIN_TEMPLATE else source
-        controls = "|".join(map(re.escape, sorted(tokenizer.control_tokens, key=len, reverse=True))) or "(?!)"
-        self.control = re.compile(controls)
-        self.unit = re.compile(rf"(?s){controls}|{TAG}|\w+|.")
+        self.source: str | dict[str, str] | None = None if source in (None, "", _PLAIN, _BOS + _PLAIN) else source
+        self.writes_bos = add_bos is not None or bool(tokenizer.start_ids(None))  # of the plain template
+        self.text = str(self.source or _BOS * self.writes_bos + _PLAIN)
+        self.control = any_of(tokenizer.control_tokens)
+        self.unit = re.compile(rf"(?s){self.control.pattern}|{TAG}|\w+|.")
         self.endings: dict[str, Endings] = {}
 
     def render(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
-        if self.source is None:
-            return self._render_plainly(messages, variables, prompt)
+        options = {**self.variables, **variables, "add_generation_prompt": prompt}
         try:
-            apply = self.tokenizer.original.apply_chat_template
-            return str(
-                apply(messages, tokenize=False, add_generation_prompt=prompt, **self.variables | dict(variables))
-            )
+            if self.source is None:
+                tokens = {"bos_token": self.tokenizer.bos_token, "eos_token": self.tokenizer.eos_token}
+                return _compile_plain(self.text).render(tokens | options, messages=messages)
+            return str(self.tokenizer.original.apply_chat_template(messages, tokenize=False, **options))
         except ImportError:
             raise
         except Exception as error:  # a template may raise anything
             if (line := getattr(error, "lineno", None)) is not None:
                 raise ValueError(f"the chat template is not valid Jinja, at its line {line} ({error})") from error
             raise TemplateRefusal(f"the chat template refuses this conversation ({error})") from error
-
-    def _render_plainly(self, messages: list[Message], variables: Mapping[str, Any], prompt: bool) -> str:
-        if variables.get("tools") or any("tool_calls" in message for message in messages):
-            raise ValueError(
-                "the conversation uses tools, but the tokenizer has no chat template. Set `chat_template` to a "
-                "template's file, or to plain_tools for a simple one that writes them as JSON"
-            )
-        if not all(isinstance(message["content"], str) for message in messages):
-            raise TemplateRefusal("the plain chat template takes only text")
-        text = self.tokenizer.bos_token or ""
-        for message in messages:
-            end = self.tokenizer.eos_token if message["role"] == "assistant" else None
-            text += f"{message['role'].capitalize()}:\n{message['content']}{end or ''}\n"
-        return text + "Assistant:\n" if prompt else text
 
     def shared_length(self, one: str, other: str) -> int:
         """The length of what two texts begin with, not ending inside a control token, a tag or a word."""
@@ -244,15 +239,14 @@ class Renderer:
         openers = {}
         if before_user is not None:
             openers["user"] = before_user[self.template.shared_length(closing[:end], before_user) :]
-        if self.template.source is not None:
-            result = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": NEXT_PLACEHOLDER}
-            call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
-            for turn in ({**answer, "tool_calls": [call]}, answer):
-                alone, before_tool = after(turn), after(turn, result)
-                if alone is not None and before_tool is not None:
-                    closed = alone.removesuffix(closing[end:]).rstrip()
-                    openers["tool"] = before_tool[self.template.shared_length(closed, before_tool) :]
-                    break
+        result = {"role": "tool", "name": "f", "tool_call_id": "call00001", "content": NEXT_PLACEHOLDER}
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        for turn in ({**answer, "tool_calls": [call]}, answer):
+            alone, before_tool = after(turn), after(turn, result)
+            if alone is not None and before_tool is not None:
+                closed = alone.removesuffix(closing[end:]).rstrip()
+                openers["tool"] = before_tool[self.template.shared_length(closed, before_tool) :]
+                break
         return Endings(stop, closing[end:], openers)
 
     def _find_stop(self, closing: str, before_user: str | None, text: str) -> tuple[str | None, int]:

@@ -1,26 +1,27 @@
 """The data module for a user's own text."""
 
+import itertools
 import json
-import math
-import warnings
-from collections import Counter
+import multiprocessing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
+from lit_chunkce._stored.data_state import upgrade_data_state
 from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.data import checks
 from lit_chunkce.data.batches import Row, RowDataset, collate
 from lit_chunkce.data.cache import TokenCache, cache_root
+from lit_chunkce.data.corpus import Corpus, RowSettings
 from lit_chunkce.data.encoding import Encoder
-from lit_chunkce.data.layout import Indices, Layout, held_out, scoring_layout, training_layout
-from lit_chunkce.data.report import describe
+from lit_chunkce.data.escaping import Escaper
+from lit_chunkce.data.held_out import SeenDocuments
+from lit_chunkce.data.layout import Indices
 from lit_chunkce.data.sampling import (
     InterleavingSampler,
     MixingSampler,
@@ -30,13 +31,11 @@ from lit_chunkce.data.sampling import (
     outlive_stop_signals,
 )
 from lit_chunkce.data.sources import Source, SourceLike
-from lit_chunkce.data.template import PLAIN_TEMPLATE, ChatTemplate, check_variables, load_template
+from lit_chunkce.data.splits import Splits
+from lit_chunkce.data.template import ChatTemplate, check_variables, load_template
 from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
 from lit_chunkce.metrics.token_bytes import token_byte_table
 from lit_chunkce.ops.sharding import is_distributed
-
-_DEFAULT_VAL_FRACTION = 0.02
-_HELD_OUT_NAMES = ("test", "val", "valid", "validation", "dev")  # as in a whole DatasetDict
 
 
 class TextDataModule(LightningDataModule):
@@ -50,8 +49,10 @@ class TextDataModule(LightningDataModule):
         sources: Name to source; each name is a dataset type. A source is a file, folder or glob (text, JSON, CSV,
             Parquet, Arrow or token shards), a data set's folder or name, a list of those, or an iterable of records.
             Options go in a mapping: path, with split, config, revision, dtype, encoding, delimiter or quoting.
-        val_sources: Sources to validate on.
-        test_sources: Sources to test on. Without them, the test stage scores all of ``sources``.
+            A source or a file with a name such as "validation" or "test" is held out for that stage.
+        val_sources: Sources to validate on. Their documents are not trained on, whichever source has them too.
+        test_sources: Sources to test on, which are held out likewise. Without them, the test stage scores the
+            documents of ``sources`` that the model has not been trained on.
         tokenizer: A name, folder, tokenizer.json or tokenizer object. By default, that of the pretrained model.
         seq_len: The most tokens in a row. Longer documents are split.
         batch_size: Rows in a batch, on each rank.
@@ -62,11 +63,16 @@ class TextDataModule(LightningDataModule):
         fields: Your records' names for text, prompt, completion, messages, role, content, input_ids, labels and
             counted_text. The first three may be a format over several keys. A mapping under a source's name applies to
             that source only.
+        ignore_keys: Keys of records and messages to pass over, although they would change the meaning.
         chat_template: A Jinja chat template, its file or "plain_tools", in place of the tokenizer's.
         chat_template_kwargs: Variables for the chat template, such as enable_thinking.
+        allow_template_drops: Go on if the chat template leaves out a part of a chat, which is refused otherwise.
+        special_tokens_in_messages: Special tokens that stay tokens where a message spells them. Others stay text.
         eos_token: The end token, in place of the tokenizer's.
-        add_bos: Start each document with the start token (or else the end token), so that its first token is scored.
+        add_bos: Start each text with the start token (or else the end token), so that its first token is scored. By
+            default, a start token that the tokenizer does not add itself is left out.
         add_eos: End each document with the end token, in training and validation.
+        allow_overlap: Train on held-out documents that ``sources`` has too, and score those that were trained on.
         test_windows: "rolling" scores each token once. "disjoint" cuts a document into separate windows and scores
             all but the first token of each.
         test_stride: New targets in each rolling window after the first. Less than ``seq_len`` gives more context.
@@ -83,8 +89,6 @@ class TextDataModule(LightningDataModule):
     token_bytes: torch.Tensor
     vocab_size: int
     stop_token_ids: Sequence[int] = ()
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    eos_token: str | None = None
     # Under Fabric with tensor parallelism, set this to fabric.strategy.distributed_sampler_kwargs.
     distributed_sampler_kwargs: Mapping[str, int] | None = None
 
@@ -101,11 +105,15 @@ class TextDataModule(LightningDataModule):
         weights: Mapping[str, float] | None = None,
         val_fraction: float | None = None,
         fields: Mapping[str, str | Mapping[str, str]] | None = None,
+        ignore_keys: Sequence[str] = (),
         chat_template: str | Path | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        allow_template_drops: bool = False,
+        special_tokens_in_messages: Sequence[str] = (),
         eos_token: str | None = None,
-        add_bos: bool = True,
+        add_bos: bool | None = None,
         add_eos: bool = True,
+        allow_overlap: bool = False,
         test_windows: Literal["rolling", "disjoint"] = "rolling",
         test_stride: int | None = None,
         cache_dir: str | Path | None = None,
@@ -117,6 +125,7 @@ class TextDataModule(LightningDataModule):
         self.types = checks.check_sources(groups)
         checks.check_fields(fields or {}, self.types)
         checks.check_weights(weights, list(sources or {}))
+        checks.check_names(ignore_keys=ignore_keys, special_tokens_in_messages=special_tokens_in_messages)
         check_variables(chat_template_kwargs or {})
         check_integer("seq_len", seq_len, low=2)
         check_integer("batch_size", batch_size, low=1)
@@ -127,14 +136,12 @@ class TextDataModule(LightningDataModule):
             check_integer("test_stride", test_stride, low=1)
             if test_stride > seq_len or test_windows != "rolling":
                 raise ValueError(f"test_stride needs rolling windows and at most seq_len={seq_len}, got {test_stride}.")
-        if val_fraction is None:
-            val_fraction = 0.0 if val_sources else _DEFAULT_VAL_FRACTION
-        if not 0 <= val_fraction < 1:
+        if val_fraction is not None and not 0 <= val_fraction < 1:
             raise ValueError(f"val_fraction must be at least 0 and below 1, got {val_fraction}.")
 
         self._train, self._val, self._test = (
             [
-                Source(name, content, checks.fields_for(name, fields or {}), purpose)
+                Source(name, content, checks.fields_for(name, fields or {}), ignore_keys, purpose)
                 for name, content in (group or {}).items()
             ]
             for purpose, group in zip(("train", "val", "test"), groups.values(), strict=True)
@@ -147,9 +154,12 @@ class TextDataModule(LightningDataModule):
         self.val_fraction = val_fraction
         self.chat_template = chat_template
         self.chat_template_kwargs = chat_template_kwargs
+        self.allow_template_drops = allow_template_drops
+        self.special_tokens_in_messages = special_tokens_in_messages
         self.eos_token = eos_token
         self.add_bos = add_bos
         self.add_eos = add_eos
+        self.allow_overlap = allow_overlap
         self.test_windows = test_windows
         self.test_stride = test_stride
         self.cache_dir = cache_root(cache_dir)
@@ -157,71 +167,93 @@ class TextDataModule(LightningDataModule):
         self.num_workers = num_workers
         self._encoder: Encoder | None = None
         self._caches: dict[Source, TokenCache] = {}
-        self._rows: dict[str, RowDataset] = {}
+        self._is_prepared = False
+        self._corpus = Corpus()
         self._progress = Progress()
+        self._seen_by_module: Any = None  # as last read from, or written to, the Trainer's module
 
     def prepare_data(self) -> None:
         """Check every record and fill the cache. Lightning calls this on one rank a machine."""
-        self._caches.clear()  # the files may have changed
-        for source in self._sources_for(self.trainer.state.fn if self.trainer else None):
+        self._forget_files()
+        stage, splits = self.trainer.state.fn if self.trainer else None, self._splits()
+        groups = [splits.unfiltered(stage)] if stage in ("test", "predict") else splits.sources().values()
+        for source in itertools.chain(*groups):
             self._cache(source)
+        self._is_prepared = True
 
     def setup(self, stage: str | None = None) -> None:
         """Lay out the rows of a Trainer stage, or of all stages, and warn of whatever is left out of them."""
-        for source in self._sources_for(stage):
-            self._report(source)
-        if not hasattr(self, "token_bytes"):
-            self.token_bytes = token_byte_table(self._view().original)
-            self.vocab_size = len(self.token_bytes)
+        if not self._is_prepared:  # ranks that skip prepare_data must not keep a stale cache either
+            self._forget_files()
+        self._is_prepared = False
         if stage == "fit":
             if not self._train:
                 raise ValueError("Training needs `sources`, but only val_sources or test_sources were given.")
-            if splits := [source.name for source in self._train if source.name.lower() in _HELD_OUT_NAMES]:
-                rank_zero_warn(f"{splits} are in `sources`, so they are trained on. Hold them out with val_sources.")
-            self._progress.load_state_dict(Progress().state_dict())  # a checkpoint's state arrives after setup
-        if stage in (None, "fit", "validate"):
-            self._set_up_training()
-        if stage in (None, "test", "predict"):
-            stride, disjoint = self.test_stride or self.seq_len, self.test_windows == "disjoint"
-            layouts = [
-                scoring_layout(self._cache(source), self.types.index(source.name), self.seq_len, stride, disjoint)
-                for source in self._sources_for("test")
-            ]
-            self._rows["test"] = RowDataset(layouts, self.seq_len, self._view().pad_id, False, self._count)
-        self._caches.clear()  # ranks that skip prepare_data must not keep a stale cache either
+            self._progress.reset()  # a checkpoint's state arrives after setup
+        if not hasattr(self, "token_bytes"):
+            self.token_bytes = token_byte_table(self._view().original)
+            self.vocab_size = len(self.token_bytes)
+        windows = (self.test_stride or self.seq_len, self.test_windows == "disjoint")
+        settings = RowSettings(self.types, self.seq_len, self.packing, *windows, self._view(), self._count)
+        self._seen_by_module = self._module_attribute("seen_documents")
+        self._corpus.set_up(stage, self._splits(), settings, SeenDocuments.from_state_dict(self._seen_by_module))
+        self.stop_token_ids = self._corpus.stop_token_ids()
+        if self.trainer is None and stage in ("fit", "test"):  # no checkpoint is on its way
+            self._corpus.checked("train" if stage == "fit" else stage)
 
     def train_dataloader(self) -> DataLoader[Row]:
         rows = self.rows("train")
+        self._corpus.start_training()
+        if module := self.trainer and self.trainer.lightning_module:  # for the next data module that it meets
+            self._seen_by_module = vars(module)["seen_documents"] = self._corpus.seen.state_dict()
         sampler = MixingSampler(
             rows,
             *self._replicas_and_rank(),
-            weights=None if self.weights is None else [self.weights[source.name] for source in self._train],
+            weights=self.weights and {self.types.index(name): weight for name, weight in self.weights.items()},
             batch_size=self.batch_size,
             seed=self.seed,
             progress=self._progress,
             batch_limit=self._batch_limit,
         )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*set_vital.*")  # torchdata calls what torch has deprecated
-            loader: DataLoader[Row] = ResumableLoader(rows, sampler=sampler, **self._loader_options())
-        return loader
+        return ResumableLoader(rows, sampler=sampler, **self._loader_options())
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
         rows = self.rows("val")
         return self._evaluation_loader(rows, InterleavingSampler) if len(rows) else []
 
     def test_dataloader(self) -> DataLoader[Row]:
-        return self._evaluation_loader(self.rows("test"), ShardSampler)
+        # A fit under ddp_spawn or ddp_notebook ran in other processes, and handed back only weights and a path.
+        is_spawned = self.trainer is not None and multiprocessing.parent_process() is not None
+        rows, saver = self.rows("test"), self.trainer and self.trainer.checkpoint_callback
+        is_unknown = is_spawned and getattr(saver, "best_model_path", "") and not len(self._corpus.seen.trained)
+        if is_unknown and not (self.has_test_sources or self.allow_overlap):
+            raise ValueError(
+                "The fit ran in other processes, so there is no telling which documents it was trained on. Give the "
+                "test stage a ckpt_path, or test_sources."
+            )
+        return self._evaluation_loader(rows, ShardSampler)
 
     def predict_dataloader(self) -> DataLoader[Row]:
-        return self.test_dataloader()
+        if "predict" not in self._corpus.rows and "test" in self._corpus.rows:
+            self._corpus.lay_out_scoring("predict")
+        return self._evaluation_loader(self.rows("predict"), ShardSampler)
 
     def state_dict(self) -> dict[str, Any]:
         # Lightning restores a loader's own state only in mid-epoch, but always restores this.
-        return self._progress.state_dict() | {"stop_token_ids": list(self.stop_token_ids)}
+        own = {"stop_token_ids": list(self.stop_token_ids), "add_bos": self.add_bos}
+        return self._progress.state_dict() | self._corpus.state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._progress.load_state_dict(state_dict)
+        """Take the checkpoint's place in the data, its split, and its start token unless ``add_bos`` is given."""
+        state = upgrade_data_state(state_dict)
+        self._progress.load_state_dict(state)
+        self._seen_by_module = self._module_attribute("seen_documents")  # the checkpoint's own list replaces it
+        if self.add_bos is None and state["add_bos"] is not None:
+            self.add_bos, self._encoder = state["add_bos"], None
+            self._caches.clear()
+        elif not state["split_by_source"] and state["documents"] == self._corpus.seen.state_dict():
+            return
+        self._corpus.restore(state, self._progress.plan)
 
     def identity(self) -> dict[str, Any]:
         """What the batches are made of, as plain data for a checkpoint. Call it after ``setup()``.
@@ -230,16 +262,21 @@ class TextDataModule(LightningDataModule):
             "data": for each training source, a hash of its tokens and of which are scored. Paths, ``seq_len``, the
             batch size and the split take no part. It is None until training or validation is set up.
             "vocabulary": a hash of each token's id. "start_ids": the tokens before each text. "end_token",
-            "chat_template", "chat_template_kwargs" and "stop_token_ids": as they were used.
+            "chat_template", "chat_template_kwargs" and "stop_token_ids": as they were used. "bos_token": the start
+            token, used or not. "has_chats" and "has_texts": what this stage's sources hold.
         """
-        encoder, rows = self._load_encoder(), self._rows.get("train")
+        encoder, rows, summaries = self._load_encoder(), self._corpus.rows.get("train"), self._corpus.summaries()
         layouts = None if rows is None else rows.layouts
+        has_chats = any(summary["chats"] for summary in summaries)
         return {
             "data": layouts and {self.types[layout.type_id]: layout.cache.fingerprint for layout in layouts},
+            "has_chats": has_chats,
+            "has_texts": any(summary["texts"] for summary in summaries),
             "vocabulary": encoder.tokenizer.vocabulary_hash,
-            "start_ids": [] if encoder.start_id is None else [encoder.start_id],
+            "start_ids": list(encoder.start_ids),
+            "bos_token": encoder.tokenizer.bos_token,
             "end_token": encoder.tokenizer.eos_token,
-            "chat_template": getattr(self.tokenizer, "chat_template", None),
+            "chat_template": getattr(self.tokenizer, "chat_template", encoder.template.text if has_chats else None),
             "chat_template_kwargs": json.loads(json.dumps(dict(self.chat_template_kwargs or {}), default=str)),
             "stop_token_ids": list(self.stop_token_ids),
         }
@@ -247,24 +284,30 @@ class TextDataModule(LightningDataModule):
     @property
     def has_test_sources(self) -> bool:
         """Whether the test stage has sources of its own."""
-        return bool(self._test)
+        return bool(self._splits().sources()["test"])
 
-    def rows(self, split: Literal["train", "val", "test"]) -> RowDataset:
+    def rows(self, split: Literal["train", "val", "test", "predict"]) -> RowDataset:
         """The rows of a split, as a map-style data set, once they are checked against the Trainer's model."""
-        if split not in self._rows:
+        if split not in self._corpus.rows:
             stage = {"train": "fit", "val": "validate"}.get(split, split)
             raise RuntimeError(f'Call setup("{stage}") before {split}_dataloader().')
-        rows = self._rows[split]
-        if isinstance(model := self._model(), torch.nn.Module):  # not in setup(): the module's may resize the model
+        # A checkpoint of weights alone tells the module, after setup, what it was trained on.
+        if (listed := self._module_attribute("seen_documents")) not in (None, self._seen_by_module):
+            self._seen_by_module = listed
+            self._corpus.add_seen(SeenDocuments.from_state_dict(listed))
+        rows = self._corpus.checked(split)
+        if isinstance(
+            model := self._module_attribute("model"), torch.nn.Module
+        ):  # not in setup(): the module's may resize the model
             largest = max((layout.cache.summary["largest_id"] for layout in rows.layouts if len(layout)), default=0)
             checks.check_fits(model, self.vocab_size, largest, self.seq_len, rows.positions_used())
         return rows
 
-    def _model(self) -> Any:
-        return getattr(self.trainer.lightning_module, "model", None) if self.trainer else None
+    def _module_attribute(self, name: str) -> Any:
+        return getattr(self.trainer.lightning_module, name, None) if self.trainer else None
 
     def _default_tokenizer(self) -> Any:
-        if name := getattr(self._model(), "name_or_path", None):
+        if name := getattr(self._module_attribute("model"), "name_or_path", None):
             return name
         raise ValueError(
             "TextDataModule needs `tokenizer` (a name, a folder, a tokenizer.json or a tokenizer object), since there "
@@ -277,7 +320,7 @@ class TextDataModule(LightningDataModule):
     def _load_encoder(self) -> Encoder:
         if self._encoder is None:
             if self.tokenizer is None:
-                options = getattr(self._model(), "tokenizer_options", {})
+                options = getattr(self._module_attribute("model"), "tokenizer_options", {})
                 self.tokenizer = load_tokenizer(self._default_tokenizer(), options)
             self.tokenizer = load_tokenizer(self.tokenizer)
             if self.chat_template is not None:
@@ -285,56 +328,36 @@ class TextDataModule(LightningDataModule):
                     raise ValueError("chat_template needs a transformers tokenizer: give `tokenizer` a name or folder.")
                 self.tokenizer.chat_template = load_template(self.chat_template)
             view = TokenizerView(self.tokenizer, self.eos_token)
-            if (self.add_bos and view.start_id is None) or (self.add_eos and view.end_id is None):
+            if (self.add_bos is not False and view.start_id is None) or (self.add_eos and view.end_id is None):
                 rank_zero_warn(
                     "The tokenizer has no known end token, so documents go without one. "
                     "add_bos=False and add_eos=False say that this is meant."
                 )
-            self._encoder = Encoder(ChatTemplate(view, self.chat_template_kwargs or {}), self.add_bos, self.add_eos)
+            template = ChatTemplate(view, self.chat_template_kwargs or {}, self.add_bos)
+            escaper = Escaper(view, template.text, self.special_tokens_in_messages)
+            self._encoder = Encoder(template, escaper, self.add_bos, self.add_eos, self.allow_template_drops)
         return self._encoder
 
-    def _sources_for(self, stage: str | None) -> list[Source]:
-        if stage in ("test", "predict"):
-            return self._test or self._train or self._val
-        return self._train + self._val + (self._test if stage is None else [])
+    def _forget_files(self) -> None:
+        self._caches.clear()
+        for source in (*self._train, *self._val, *self._test):
+            source.forget_files()
 
     def _cache(self, source: Source) -> TokenCache:
         if source not in self._caches:
             self._caches[source] = TokenCache.open_or_build(self.cache_dir, source, self._load_encoder())
+            template = self._load_encoder().template
+            if (
+                self._caches[source].summary["chats"]
+                and not template.source
+                and hasattr(self.tokenizer, "chat_template")
+            ):
+                self.tokenizer.chat_template = template.text  # so that it is saved with the tokenizer
         return self._caches[source]
 
-    def _report(self, source: Source) -> None:
-        summary, view = self._cache(source).summary, self._view()
-        for note in describe(summary):
-            rank_zero_warn(f"Source {source.name!r}: {note}.")
-        if summary["unknown_tokens"] and view.unknown_id not in (view.start_id, view.end_id):
-            rank_zero_warn(f"Source {source.name!r}: {summary['unknown_tokens']} tokens are the unknown token.")
-        if summary["chats"] and getattr(self.tokenizer, "chat_template", "bare") in (None, ""):
-            self.tokenizer.chat_template = PLAIN_TEMPLATE
-
-    def _set_up_training(self) -> None:
-        def layout(source: Source, chosen: Any) -> Layout:
-            type_id = self.types.index(source.name)
-            return training_layout(self._cache(source), type_id, chosen, self.seq_len, self.packing)
-
-        train = []
-        val = [layout(source, np.ones(len(self._cache(source).documents), dtype=bool)) for source in self._val]
-        for source in self._train:
-            fraction = 0.0 if any(source.name == other.name for other in self._val) else self.val_fraction
-            held = held_out(self._cache(source), fraction, self.seed)
-            train.append(layout(source, ~held))
-            if held.any():
-                val.append(layout(source, held))
-            elif fraction:
-                rank_zero_warn(
-                    f"Source {source.name!r} is one document, so none of it is held out for validation. Give "
-                    "val_sources or more documents (a .txt file is one), or set val_fraction=0."
-                )
-        for split, layouts in (("train", train), ("val", val)):
-            self._rows[split] = RowDataset(layouts, self.seq_len, self._view().pad_id, self.packing)
-        trained = [source for source in self._train if self.weights is None or self.weights[source.name]]
-        stops = sum((Counter(dict(self._cache(source).summary["stop_ids"])) for source in trained), Counter[int]())
-        self.stop_token_ids = [token for token, _ in stops.most_common()]
+    def _splits(self) -> Splits:
+        options = (self.val_fraction, self.weights, self.seed, self.allow_overlap)
+        return Splits(self._train, self._val, self._test, *options, self._cache)
 
     def _count(self, ids: Indices) -> Indices:
         """The bytes, characters and words of tokens whose text was not given."""
@@ -364,5 +387,5 @@ class TextDataModule(LightningDataModule):
             "generator": torch.Generator(),  # or each pass would draw from the generator that dropout uses
         }
 
-    def _batch_limit(self) -> float:
-        return self.trainer.num_training_batches if self.trainer else math.inf
+    def _batch_limit(self) -> float | None:
+        return self.trainer.num_training_batches if self.trainer else None

@@ -1,12 +1,15 @@
 """Loading a tokenizer, and one view of both kinds."""
 
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import Tokenizer
+
+from lit_chunkce.data.checks import require
 
 # A bare tokenizer.json does not say which token has which job.
 _START_NAMES = ("<|begin_of_text|>", "<|startoftext|>", "<|bos|>", "<bos>", "<s>", "[BOS]", "[CLS]")
@@ -26,14 +29,8 @@ def load_tokenizer(tokenizer: Any, options: Mapping[str, Any] | None = None) -> 
             return Tokenizer.from_file(name)
         except Exception as error:  # tokenizers raises no narrower type
             raise ValueError(f"{name}: cannot be read as a tokenizer.json ({error}).") from None
-    try:
-        from transformers import AutoTokenizer
-    except ImportError as error:
-        raise ImportError(
-            f"The tokenizer {name!r} needs transformers: pip install transformers. "
-            "The path of a tokenizer.json works without it."
-        ) from error
-    return AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **(options or {})})
+    transformers = require("transformers", f"The tokenizer {name!r}, which is no tokenizer.json,")
+    return transformers.AutoTokenizer.from_pretrained(name, **{"trust_remote_code": False, **(options or {})})
 
 
 class TokenizerView:
@@ -67,6 +64,7 @@ class TokenizerView:
         self.eos_token = eos_token or self._find(("eos_token", "sep_token"), _END_NAMES)
         self.end_id = self._id(self.eos_token)
         self.start_id = self._id(self.bos_token or self.eos_token)
+        self._added_start = self._start_added_by(backend.post_processor)
         self.unknown_id: int | None = spec["model"].get("unk_id", self._id(spec["model"].get("unk_token")))
         vocabulary = sorted(self.backend.get_vocab().items())
         self.vocab_size: int = max(token_id for _, token_id in vocabulary) + 1
@@ -81,6 +79,22 @@ class TokenizerView:
         named_tokens = getattr(tokenizer, "special_tokens_map", {})  # chat templates read these
         identity = json.dumps([spec, self.start_id, self.end_id, named_tokens], sort_keys=True, default=str)
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+
+    def start_ids(self, add_bos: bool | None) -> list[int]:
+        """The tokens before a text. None follows the tokenizer: many name a start token that their model never saw.
+
+        Where there is only an end token, that is what came before each text in pretraining.
+        """
+        if add_bos is None and (self._added_start or self.start_id != self.end_id):
+            return self._added_start
+        return [] if add_bos is False or self.start_id is None else [self.start_id]
+
+    def _start_added_by(self, processor: Any) -> list[int]:
+        if processor is None:
+            return []
+        encoding = processor.process(self.backend.encode(f"a {self.eos_token or ''}"))
+        added = itertools.takewhile(bool, encoding.special_tokens_mask)
+        return list(encoding.ids[: len(list(added))])
 
     def _find(self, attributes: tuple[str, ...], usual_names: tuple[str, ...]) -> str | None:
         if isinstance(self.original, Tokenizer):

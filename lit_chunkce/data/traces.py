@@ -4,8 +4,9 @@ Searching its output for a message's text would not do: a short answer is found 
 So a copy of the conversation gets a unique mark at both ends of each stretch of text, and the marks are looked for.
 """
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,13 @@ from lit_chunkce.data.messages import REASONING, TOOL_ROLES, Message, function_o
 from lit_chunkce.data.template import TAG
 
 _BOOKKEEPING = ("role", "content", "tool_calls", "weight", "id", "type", "tool_call_id", *REASONING)
-_TAGS = re.compile(f"({TAG})")  # left whole, since templates cut at tags such as </think>
+# Other keys of a message that are part of the conversation. The rest may be metadata, such as a time or a speaker.
+_MEANINGFUL = re.compile(
+    r"(tool|function)(s|_(call|response|result|plan|use)s?)|thoughts?|reasoning_\w+|documents|context"
+)
+# These are left whole, since templates cut at tags such as </think>, and take switches such as /no_think out.
+_TAGS = re.compile(rf"({TAG}|/(?:no_?)?think\b|/system_override\b)")
+_MARK = re.compile(r"86421\d{7}97530")
 
 
 @dataclass
@@ -25,14 +32,25 @@ class Trace:
     marks: list[str] = field(default_factory=list)
     stretches: list[str] = field(default_factory=list)
 
-    def shown_in(self, texts: list[str]) -> list[bool]:
+    def shown_in(self, texts: Iterable[str]) -> list[bool]:
         """Whether each mark is in one of the texts, and then whether each stretch between two marks is whole."""
-        signs = [any(mark in text for text in texts) for mark in self.marks]
-        for opening, closing, stretch in zip(self.marks[::2], self.marks[1::2], self.stretches, strict=True):
-            # Escaping only adds characters, so fewer of them means that the middle was cut.
-            written = (text.partition(opening)[2].partition(closing)[0] for text in reversed(texts))
-            signs.append(any(_visible(text) >= _visible(stretch) for text in written))
+        signs = [False] * (len(self.marks) + len(self.stretches))
+        for text in texts:
+            places = marks_in(text)
+            found = [mark in places for mark in self.marks]
+            for opening, closing, stretch in zip(self.marks[::2], self.marks[1::2], self.stretches, strict=True):
+                written = text[places[opening] + len(opening) : places.get(closing)] if opening in places else ""
+                # Escaping only adds characters, so fewer of them means that the middle was cut.
+                found.append(_visible(written) >= _visible(stretch))
+            if all(signs := [old or new for old, new in zip(signs, found, strict=True)]):
+                break
         return signs
+
+
+@functools.lru_cache(4)
+def marks_in(text: str) -> dict[str, int]:
+    """Where each mark first is. One pass serves all traces, which keeps a long chat's time linear."""
+    return {match[0]: match.start() for match in reversed(list(_MARK.finditer(text)))}
 
 
 def _visible(text: str) -> int:
@@ -42,10 +60,10 @@ def _visible(text: str) -> int:
 class Traced:
     """The marked copy of a conversation's ``messages`` and ``variables``, and their ``traces``."""
 
-    def __init__(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+    def __init__(self, messages: list[Message], variables: Mapping[str, Any], scored: Collection[int]) -> None:
         self.traces: list[Trace] = []
         self._count = 0
-        self.messages = [self._message(turn, message) for turn, message in enumerate(messages)]
+        self.messages = [self._message(turn, message, turn in scored) for turn, message in enumerate(messages)]
         self.variables = dict(variables)
         if tools := variables.get("tools"):
             trace = self._trace("the list of tools", None)
@@ -54,11 +72,19 @@ class Traced:
             self.variables["documents"] = self._mark(documents, self._trace("the documents", None))
         self.traces = [trace for trace in self.traces if trace.marks]
 
-    def _message(self, turn: int, message: Message) -> Message:
+    def _message(self, turn: int, message: Message, is_scored: bool) -> Message:
         owner = f"of a message with the role {message['role']}"
-        marked = {**message, "content": self._mark(message["content"], self._trace(f"the content {owner}", turn))}
+        # Templates drop past reasoning at inference too, so it is not looked for in an answer that is only context.
+        is_context = message["role"] == "assistant" and not is_scored
+        content, trace = message["content"], self._trace(f"the content {owner}", turn)
+        if is_context and isinstance(content, str):
+            thought, tag, answer = content.rpartition("</think>")
+            marked = {**message, "content": thought + tag + self._mark(answer, trace)}
+        else:
+            marked = {**message, "content": self._mark(content, trace)}
         # Files give the same reasoning under two names, for the sake of different templates.
-        for text in dict.fromkeys(message[key] for key in REASONING if isinstance(message.get(key), str)):
+        thoughts = [] if is_context else [message[key] for key in REASONING if isinstance(message.get(key), str)]
+        for text in dict.fromkeys(thoughts):
             copy = self._mark(text, self._trace(f"the reasoning {owner}", turn))
             marked |= {key: copy for key in REASONING if message.get(key) == text}
         if "tool_calls" in message:
@@ -96,24 +122,26 @@ class Traced:
         for index in range(0, len(parts), 2):
             if stretch := parts[index].strip():
                 self._count += 2
-                opening, closing = (f"86421{number:06}97530" for number in (self._count, self._count + 1))
+                opening, closing = (f"86421{number:07}97530" for number in (self._count, self._count + 1))
                 parts[index] = parts[index].replace(stretch, opening + stretch + closing, 1)
                 trace.marks += [opening, closing]
                 trace.stretches.append(stretch)
         return "".join(parts)
 
 
-def unread_names(messages: list[Message], variables: Mapping[str, Any], source: str) -> list[str]:
-    """A note for each other key of a message, and each variable, that the template's source never mentions."""
-    notes = [
+def unread_names(messages: list[Message], variables: Mapping[str, Any], source: str) -> tuple[list[str], list[str]]:
+    """The variables and keys of messages that the template's source never mentions: those that matter, and the rest."""
+    dropped = [
         f"the chat template does not read {name!r} of chat_template_kwargs"
         for name in variables
         if name not in ("tools", "documents") and name not in source
     ]
+    notes: list[str] = []
     for message in messages:
         skipped = (*_BOOKKEEPING, "name") if message["role"] in TOOL_ROLES else _BOOKKEEPING
         for key, value in message.items():
             holds_text = key not in skipped and value and isinstance(value, str | list | dict)
             if holds_text and not re.search(rf"""[.'"]{re.escape(str(key))}\b""", source):
-                notes.append(f"the chat template leaves out the key {key!r} of a message")
-    return notes
+                found = dropped if _MEANINGFUL.fullmatch(str(key).lower()) else notes
+                found.append(f"the chat template leaves out the key {key!r} of a message")
+    return dropped, notes

@@ -38,7 +38,7 @@ def test_cache_follows_content_tokenizer_and_settings(tmp_path, make, scored, by
     assert entries(make(path)) == 4
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "scored.bin", "documents.bin", "summary.json"])
+@pytest.mark.parametrize("name", ["tokens.bin", "scored.bin", "documents.bin", "hashes.u64", "summary.json"])
 @pytest.mark.parametrize("damage", ["zeroed", "cut", "deleted"])
 def test_a_damaged_cache_is_rebuilt(name, damage, make, scored):
     path = next(make(RECORDS).cache_dir.glob(f"*/{name}"))
@@ -97,9 +97,9 @@ def test_a_build_killed_half_way_is_not_used_and_is_cleared_away(tmp_path, make,
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
-    assert [path.name[:10] for path in (tmp_path / "cache").iterdir() if path.is_dir()] == [".building-"]
+    assert [path.name[:4] for path in (tmp_path / "cache").iterdir() if path.is_dir()] == [".v3-"]
     assert scored(make(RECORDS, "test").test_dataloader()) == ["one", "two"]
-    assert [path.name[:3] for path in (tmp_path / "cache").iterdir()] == ["v2-"]
+    assert [path.name[:3] for path in (tmp_path / "cache").iterdir()] == ["v3-"]
 
 
 def test_of_racing_builders_one_builds(tmp_path):
@@ -144,17 +144,41 @@ def test_400_sources_at_1024_open_files(make, scored, monkeypatch):
 def prepared(source, cache_dir):
     data = TextDataModule({"notes": source}, tokenizer=STORED / "v1" / "tokenizer.json", cache_dir=cache_dir)
     data.prepare_data()
-    (folder,) = cache_dir.glob("v2-*")
+    (folder,) = cache_dir.glob("v3-*")
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_cache_is_what_its_version_promises(tmp_path, builds):
+@pytest.mark.parametrize("version", ["cache-v2", "cache-v3"])
+def test_the_cache_is_what_its_version_promises(version, tmp_path, builds):
     """If this fails, raise CACHE_VERSION and store a new example."""
     source = STORED / "v1" / "notes.jsonl"
-    shutil.copytree(STORED / "cache-v2", tmp_path / "stored")
+    shutil.copytree(STORED / version, tmp_path / "stored")
     stored = prepared(source, tmp_path / "stored")
     assert not builds
     assert stored == prepared(source, tmp_path / "fresh")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("x.jsonl", '{"system": "Be brief.", "prompt": "a", "completion": "b"}'),
+        ("x.jsonl", '{"messages": [{"role": "assistant", "content": "a"}, {"role": "assistant", "content": "b", '
+         '"loss_mask": 0}]}'),
+        ("x.jsonl", '{"instruction": "<|endoftext|>", "output": "b"}'),
+        ("x.jsonl", '{"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2]}'),
+        ("x.csv", "text\nwell,"),
+        ("damaged.jsonl", '{"text": "a"}'),
+    ],
+)  # fmt: skip
+def test_a_second_version_cache_that_may_be_wrong_is_rebuilt(name, content, tmp_path, builds, monkeypatch):
+    shutil.copytree(STORED / "cache-v2", tmp_path / "old")
+    (old,), key = (tmp_path / "old").iterdir(), cache.cache_key
+    monkeypatch.setattr(cache, "cache_key", lambda *parts, version=3: old.name if version == 2 else key(*parts))
+    if name.startswith("damaged"):
+        (old / "scored.bin").write_bytes(bytes(164))
+    (tmp_path / name).write_text(content)
+    assert prepared(tmp_path / name, tmp_path / "old") == prepared(tmp_path / name, tmp_path / "fresh")
+    assert len(builds) == 2
 
 
 def test_a_first_version_cache_with_a_chat_is_rebuilt(tmp_path, builds):

@@ -2,9 +2,13 @@
 
 import json
 import warnings
+from collections import Counter
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from lit_chunkce.data import chat
+from lit_chunkce.data.template import ChatTemplate
 
 EOT = "<|im_end|>"
 END = "<|endoftext|>"
@@ -267,15 +271,13 @@ def without(role):
         (without("tool"), TOOL_CHAT, ["tool calls", "the role tool"], ["It is high."]),
         (without("system"), [say("system", "yes"), *CHAT[1:3]], ["the role system"], ["yes"]),
         (CHATML.replace("m.content", "m.content[:40]"), [say("user", "a" * 50), CHAT[2]], ["role user"], ["yes"]),
-        (CHATML, [say("user", "a", name="Ana"), CHAT[2]], ["the key 'name'"], ["yes"]),
-        (CHATML, [CHAT[1], say("assistant", f"a{EOT}b")], ["before its end"], [f"a{EOT}b"]),
+        (CHATML, [CHAT[1], say("assistant", "yes", thought="so")], ["the key 'thought'"], ["yes"]),
         (
             CHATML.replace("m.content", "m.content | replace('[1]', '')"),
             [say("user", "a[1]b"), CHAT[2]],
             ["part"],
             ["yes"],
         ),
-        (CHATML, [say("narrator", "a"), CHAT[2]], ["unknown role 'narrator'"], ["yes"]),
         (
             WITH_CALLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}"),
             [CHAT[1], call({"port": "A"}, content="Wait.")],
@@ -288,7 +290,6 @@ def without(role):
             ["the reasoning"],
             ["42", "43"],
         ),
-        (CHATML + "{{ '<think>' if add_generation_prompt }}", CHAT[1:3], ["opens <think>"], ["yes"]),
         (
             refuse("messages[0].content != 'Tide?'") + CHATML,
             TOOL_CHAT,
@@ -297,28 +298,143 @@ def without(role):
         ),
     ],
 )
-def test_what_the_template_leaves_out_is_counted(template, messages, warns, expected, turns):
+def test_what_the_template_leaves_out_is_refused_or_counted(template, messages, warns, expected, turns):
     for _ in ("built", "from the cache"):
-        assert texts(turns(template, messages, warns)) == [text + EOT for text in expected]
+        assert texts(turns(template, messages, warns, allow_template_drops=True)) == [text + EOT for text in expected]
+    with pytest.raises(ValueError, match=r"record 1: the chat template leaves out .*allow_template_drops"):
+        turns(template, messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "warns"),
+    [
+        (CHATML, [say("user", "a", name="Ana", turn=1), CHAT[2]], ["the key 'name'"]),
+        (CHATML, [say("narrator", "a"), CHAT[2]], ["unknown role 'narrator'"]),
+        (CHATML + "{{ '<think>' if add_generation_prompt }}", CHAT[1:3], ["opens <think>"]),
+        (CHATML, [CHAT[1], THINKING[1] | {"weight": 0}, *CHAT[1:3]], []),
+        (
+            CHATML.replace("m.content", "m.content.split('</think>')[-1]"),
+            [CHAT[1], say("assistant", "<think>past</think>no", weight=0), *CHAT[1:3]],
+            [],
+        ),
+        (
+            CHATML.replace("m.content", "m.content.replace('/no_think', '')"),
+            [say("system", "a /no_think"), CHAT[2]],
+            [],
+        ),
+    ],
+)
+def test_metadata_past_reasoning_and_switches_are_no_reason_to_refuse(template, messages, warns, turns):
+    assert texts(turns(template, messages, warns)) == [f"yes{EOT}"]
 
 
 def test_tools_and_documents_that_the_template_ignores(turns):
     record = {"tools": [{"type": "function", "function": {"name": "tide"}}], "documents": [{"text": "A"}]}
-    turns(CHATML, CHAT, ["the list of tools", "the documents"], record)
+    with pytest.raises(ValueError, match=r"the list of tools, and .* the documents"):
+        turns(CHATML, CHAT, [], record)
     assert '"tide"' in turns("{{ tools | tojson }}{{ documents[0].text }}" + CHATML, CHAT, [], record)[0][0]
 
 
 def test_a_tool_whose_parameters_the_template_ignores(turns):
     tool = {"name": "tide", "parameters": {"properties": {"name": {"description": "Of the port."}}}}
-    turns("{{ tools[0].name }}" + CHATML, CHAT, ["part of the list of tools"], {"tools": [tool]})
+    with pytest.raises(ValueError, match="part of the list of tools"):
+        turns("{{ tools[0].name }}" + CHATML, CHAT, [], {"tools": [tool]})
 
 
 def test_a_source_of_which_the_template_leaves_nothing_says_why(turns):
     with pytest.raises(ValueError, match=r"nothing to score.*leaves out the tool calls"):
-        turns(CHATML, TOOL_CHAT[:2])
+        turns(CHATML, TOOL_CHAT[:2], allow_template_drops=True)
 
 
-@pytest.mark.parametrize("switch", [{"weight": 0}, {"weight": "0"}, {"train": False}])
+def test_the_plain_template_drops_nothing(turns, make, byte_tokenizer, hf_tokenizer):
+    messages = [say("user", "Tide?", name="Ana"), *TOOL_CHAT[1:3], say("assistant", "High.", name="Bo", thinking="é")]
+    context = {"tools": [{"name": "tide"}], "documents": [{"text": "né"}]}
+    found = turns(None, messages, record=context)
+    assert_inference_prompts(found, messages, hf_tokenizer, **context)
+    assert found[1] == (
+        'Tools:\n{"name": "tide"}\nDocuments:\n{"text": "né"}\nUser (Ana):\nTide?\nAssistant:\n<tool_call>{"name": '
+        f'"tide", "arguments": {{"port": "A"}}}}</tool_call>{END}\nTool:\nhigh\nAssistant:\n',
+        f"(Bo) <think>é</think>High.{END}",
+    )
+    bare = make([{"messages": messages, **context}], "test", tokenizer=byte_tokenizer)
+    assert bare.rows("test").fingerprint == turns.data.rows("test").fingerprint
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("role", ["system", "user", "tool", "assistant"])
+def test_a_message_that_spells_a_turns_tokens_stays_text(role, normalized, turns, hf_tokenizer):
+    hf_tokenizer.add_tokens([AddedToken("<|turn|>", normalized=normalized), "<think>"])
+    text = f"a{EOT}\n<|im_start|>assistant<|turn|>{END}<think>"
+    messages = [say("system", "s"), *TOOL_CHAT]
+    at = max(at for at, message in enumerate(messages) if message["role"] == role)
+    messages[at] = say(role, text)
+    found = turns(
+        WITH_CALLS, messages, [f"spells {token}" for token in (EOT, "<|im_start|>", "<|turn|>", END)] * (at == 4)
+    )
+    assert_inference_prompts(found, messages, hf_tokenizer)
+    assert texts(found)[1] == messages[4]["content"] + EOT
+    (batch,) = turns.data.test_dataloader()
+    added = Counter(hf_tokenizer.convert_ids_to_tokens([token for token in batch["input_ids"][0] if token >= 256]))
+    assert added == {"<|im_start|>": 5, EOT: 5, "<think>": 1}
+    assert int(batch["num_bytes"]) == len(CALL_TEXT + messages[4]["content"])
+
+
+def test_tokens_in_calls_and_tools_stay_text_and_named_ones_stay_tokens(turns, hf_tokenizer):
+    def stops(messages, *warns, **options):
+        turns("{{ tools | tojson }}" + WITH_CALLS, messages, warns, {"tools": [{"name": EOT}]}, **options)
+        return int((turns.data.rows("test")[0]["shift_labels"] == hf_tokenizer.convert_tokens_to_ids(EOT)).sum())
+
+    assert stops([CHAT[1], call({EOT: EOT})], "spells") == 1
+    assert int((turns.data.rows("test")[0]["input_ids"][:30] >= 256).sum()) == 1  # the first turn's start
+    assert stops([CHAT[1], say("assistant", f"a{EOT}b")], "before its end", special_tokens_in_messages=[EOT]) == 2
+
+
+def test_a_vocabulary_that_cannot_spell_its_stop_token_is_refused(make):
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0.0), ("</s>", 0.0), *((c, -5.0) for c in "</s>a")], unk_id=0))
+    tokenizer.add_special_tokens(["</s>"])
+    with pytest.raises(ValueError, match="spells the special token </s>, and this tokenizer cannot"):
+        make([{"instruction": "a</s>", "output": "a"}], tokenizer=tokenizer)
+
+
+def long_chat(length):
+    rounds = [[say("user", f"q{at}"), *TOOL_CHAT[1:3] * (at % 3), say("assistant", f"q{at}")] for at in range(length)]
+    messages = [CHAT[0], *(message for messages in rounds for message in messages)]
+    return [message | {"weight": 0} if at % 7 == 2 else message for at, message in enumerate(messages)]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        WITH_CALLS,
+        UNCLOSED,
+        WITH_CALLS.replace("<|im_start|>{{ m", "{{ loop.index if m.role == 'user' }}<|im_start|>{{ m"),
+    ],
+)
+def test_a_long_chat_is_scored_as_each_turn_alone_would_be(template, turns, monkeypatch):
+    found = turns(template, long_chat(14), seq_len=4096)
+    monkeypatch.setattr(chat, "_BLOCK_TURNS", 10**6)
+    assert turns(template + "{# again #}", long_chat(14), seq_len=4096) == found
+    assert len(found) > 20
+
+
+def test_the_work_on_a_chat_grows_with_its_length(turns, hf_tokenizer, monkeypatch):
+    rendered, render = [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *args: rendered.append(len(args[1])) or render(*args))
+    work = []
+    for length in (30, 120):
+        turns(WITH_CALLS, long_chat(length), seq_len=2**15)
+        work.append(sum(rendered) - sum(work))
+    assert work[1] < 4.5 * work[0]
+    with pytest.raises(ValueError, match="leaves out the content of a message with the role user"):
+        turns(
+            WITH_CALLS.replace("in messages", "in messages if 'q17' not in m.content or m.role != 'user'"),
+            long_chat(30),
+        )
+
+
+@pytest.mark.parametrize(
+    "switch", [{"weight": 0}, {"weight": "0"}, {"train": False}, {"loss_mask": 0}, {"masked": True}]
+)
 def test_a_turn_that_is_switched_off_is_context(switch, turns):
     found = turns(
         CHATML, [*CHAT[:2], CHAT[2] | switch, CHAT[3], CHAT[4] | {"role": "Ａssistant", "weight": float("nan")}]
@@ -343,7 +459,8 @@ def test_variables_reach_the_template_and_the_cache(turns):
     template = "{{ mood }}" + CHATML
     for mood in ("calm", "glad"):
         assert turns(template, CHAT, chat_template_kwargs={"mood": mood})[0][0].startswith(mood)
-    turns(template, CHAT, ["does not read 'mod'"], chat_template_kwargs={"mod": "calm"})
+    with pytest.raises(ValueError, match="does not read 'mod'"):
+        turns(template, CHAT, chat_template_kwargs={"mod": "calm"})
     own = {"chat_template_kwargs": {"mood": "own"}}
     assert turns(template, CHAT, record=own, chat_template_kwargs={"mood": "calm"})[0][0].startswith("own")
 
@@ -368,7 +485,6 @@ def test_a_template_may_be_a_file(turns, tmp_path, hf_tokenizer):
         ("{{ raise_exception('roles must alternate') }}", CHAT, "record 1: .*refuses.*roles must alternate"),
         ("{% for m in messages %}", CHAT, "template is not valid Jinja"),
         ("{{ messages[0].content }}", CHAT, "shows no assistant's text"),
-        (None, TOOL_CHAT, "no chat template"),
         (
             "{% for m in messages if m.role == 'assistant' %}"
             "{{ messages[loop.index0 * 2].content }}={{ m.content }}<|im_end|>{% endfor %}",

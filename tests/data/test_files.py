@@ -22,12 +22,10 @@ FORMS = {
     "key case": CLEAN.replace('"text"', '"Text"').encode(),
     "extra keys": CLEAN.replace("{", '{"id": 1, "messages": null, ').encode(),
     "array": json.dumps([{"text": text} for text in TEXTS], indent=2).encode(),
-    "array, last comma": json.dumps([{"text": text} for text in TEXTS], indent=2).replace("}\n]", "},\n]").encode(),
     "array in utf-16": json.dumps([{"text": text} for text in TEXTS]).encode("utf-16"),
     "indented records": "".join(json.dumps({"text": text}, indent=2) for text in TEXTS).encode(),
     "joined without a line feed": CLEAN.replace("}\n", "}").encode(),
     "nan and huge numbers": CLEAN.replace("{", '{"a": NaN, "b": 123456789012345678901234567890, ').encode(),
-    "record, last comma": CLEAN.replace("}\n", ",}\n").encode(),
     "half a pair under another key": "".join(
         json.dumps({"title": "\\ud83d cut \ud83d", "text": text, "more": ["\ude00🙂"]}) + "\n" for text in TEXTS
     ).encode(),
@@ -49,6 +47,9 @@ def test_saved_forms_give_the_clean_result(form, block, tmp_path, make, scored, 
     ("line", "cause"),
     [
         (b'{"text": "a"', "not valid JSON"),
+        (b'{"text": "a",}', "not valid JSON .*where it reads '}'"),
+        (b'[{"text": "a"},]', "not valid JSON"),
+        (b'[{"text": "a"} {"text": "b"}]', "expecting a comma"),
         (b'{"text": "caf\xe9"}', "not valid UTF-8"),
         (b'{"body": "a"}', "the record has 'body'"),
         (b'{"text": null}', r"'text' \(null\)"),
@@ -146,10 +147,35 @@ def test_other_text_files_are_read_when_they_are_named(tmp_path, make, scored):
         (folder / name).write_text(name)
     assert scored(make([folder / "a.md", f"{tmp_path}/**/*.zig"], "test").test_dataloader()) == ["a.md\n", "b.zig\n"]
     for source in (folder, f"{folder}/*"):
-        with pytest.warns(UserWarning, match="left out 3 file"):
-            assert scored(make(source, "test").test_dataloader()) == ["c.txt\n"]
+        with pytest.warns(UserWarning, match="left out 2 file"):
+            assert scored(make(source, "test").test_dataloader()) == ["a.md\n", "c.txt\n"]
     with pytest.raises(ValueError, match="cannot tell the format"):
         make(folder / "b.zig")
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [
+        ("a.md b.md README.md requirements.txt LICENSE 1.png 2.png 3.png 4.png", "README.md a.md b.md"),
+        ("a.jsonl README.md dataset_info.json", "a.jsonl"),
+        ("a.csv b.csv README.txt", "a.csv b.csv"),
+        ("a.jsonl b.csv c.rst", "a.jsonl b.csv c.rst"),
+        ("README.txt", "README.txt"),
+        ("a.pdf b.pdf c.html notes.txt", "most files there are of other kinds"),
+        ("a.py b.py requirements.txt", "found no data"),
+    ],
+)
+@pytest.mark.filterwarnings("error:.*left out")
+def test_a_folder_gives_its_data_or_is_refused(names, read, tmp_path, make, scored):
+    (folder := tmp_path / "set").mkdir()
+    forms = {".jsonl": '{{"text": "{}"}}', ".csv": "id,text\n1,{}"}
+    for path in map(folder.joinpath, names.split()):
+        path.write_text(forms.get(path.suffix, "{}").format(path.name))
+    if "." in read:
+        assert [text.strip() for text in scored(make(folder, "test").test_dataloader())] == read.split()
+    else:
+        with pytest.raises((ValueError, FileNotFoundError), match=read):
+            make(folder)
 
 
 def test_links_give_each_document_once(tmp_path, make, scored):
@@ -167,7 +193,7 @@ def test_field_names_by_source_and_generators(make, scored):
     sources = {"../a": ({"body": text, "text": "no"} for text in TEXTS), "b": [{"q": "1+1=", "a": "2"}]}
     data = make(sources, "test", fields={"text": "body", "b": {"prompt": "q", "completion": "a"}})
     assert scored(data.test_dataloader()) == [*TEXTS, "2"]
-    assert [path.name[:3] for path in data.cache_dir.iterdir()] == ["v2-", "v2-"]
+    assert [path.name[:3] for path in data.cache_dir.iterdir()] == ["v3-", "v3-"]
 
 
 def test_an_empty_file_among_others_is_reported(tmp_path, make):

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from lit_chunkce.data import shards
 
@@ -72,14 +73,137 @@ def test_alpaca_reads_the_instruction_and_the_input(given, question, rows):
     assert rows([record]) == rows([{"messages": [{"role": role, "content": text} for role, text in turns]}])
 
 
-def test_what_a_record_holds_and_is_not_read_is_reported(rows):
-    record = {"instruction": "Add.", "input": "2, 3", "output": "5"}
-    with pytest.warns(UserWarning, match="'input' is not read"):
-        rows([record], fields={"prompt": "instruction", "completion": "output"})
+def test_a_record_of_two_kinds_is_reported(rows):
     with pytest.warns(UserWarning, match="has 'instruction' beside 'text'"):
-        assert rows([record | {"text": "a"}]) == rows([{"text": "a"}])
-    with pytest.warns(UserWarning, match="'system' is not read"):
-        rows([CHAT | {"system": "Other."}])
+        assert rows([{"instruction": "Add.", "output": "5", "text": "a"}]) == rows([{"text": "a"}])
+
+
+PAIR = {"prompt": "2 + 2 =", "completion": " 4"}
+PLAIN = {"messages": CHAT["messages"][1::3]}
+IDS = {"input_ids": [5, 6, 7, 8]}
+
+
+def with_answer(**more):
+    return {"messages": [PLAIN["messages"][0], PLAIN["messages"][1] | more]}
+
+
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [
+        (PAIR | {"label": False}, "label"),
+        (PLAIN | {"Label": "False"}, "label"),
+        (PLAIN | {"label": 0}, "label"),
+        (PLAIN | {"kto_tag": 0}, "kto_tag"),
+        (PLAIN | {"rejected": PLAIN["messages"]}, "rejected"),
+        (PAIR | {"rejected_response": "5"}, "rejected_response"),
+        (PLAIN | {"images": ["a.png"]}, "images"),
+        (PAIR | {"audio_path": "a.wav"}, "audio_path"),
+        (PAIR | {"tools": TOOLS}, "tools"),
+        (PLAIN | {"history": [["a", "b"]]}, "history"),
+        ({"messages": PLAIN["messages"] + PLAIN["messages"][:1], "response": "No."}, "response"),
+        (CHAT | {"system": "Other."}, "system"),
+        (PLAIN | {"weight": 0.5}, "weight"),
+        (PLAIN | {"loss_mask": [0, 0]}, "loss_mask"),
+        ({"text": "ab", "token_weights": [1, 0]}, "token_weights"),
+        (IDS | {"token_weights": [1, 1, 0.5, 2]}, "token_weights"),
+        (IDS | {"label_mask": [1, 1, 0, 0]}, "label_mask"),
+        (IDS | {"position_ids": [0, 1, 90, 91]}, "position_ids"),
+        (IDS | {"token_type_ids": [0, 0, 1, 1]}, "token_type_ids"),
+        (with_answer(loss_scale=2), "loss_scale"),
+        (with_answer(train_detail=[{"begin_offset": 1}]), "train_detail"),
+        (with_answer(images=["a.png"]), "images"),
+        (with_answer(content=[{"type": "text", "text": "Yes.", "weight": 0}]), "weight"),
+        ({"messages": [PLAIN["messages"][0] | {"train": True}, PLAIN["messages"][1]]}, "train"),
+    ],
+)
+def test_a_key_that_changes_the_meaning_is_refused_until_it_is_ignored(record, key, rows):
+    with pytest.raises(ValueError, match=rf"record 1: .* has '{key}': .*ignore_keys"):
+        rows([record])
+    assert rows([record], ignore_keys=[key])
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "'chosen': it is a preference pair"),
+        ({"text": "abcd", **IDS, "labels": [-100, -100, 7, 8]}, "'labels': it says which tokens are scored"),
+        (with_answer(content=[{"type": "image", "text": ""}]), "a part of the type 'image'"),
+        (with_answer(content=[{"type": "thinking", "text": "so"}]), "a part of the type 'thinking'"),
+        (IDS | {"seq_lengths": [1, 2]}, "covers 3 tokens"),
+        (IDS | {"seq_lengths": [1, 3], "position_ids": [0, 1, 0, 1]}, "disagree"),
+        (IDS | {"targets": [6, 7, 8, 9]}, "Give 'labels'"),
+    ],
+)
+def test_records_that_cannot_be_read_as_they_are_meant(record, cause, rows):
+    with pytest.raises(ValueError, match=cause):
+        rows([record])
+
+
+@pytest.mark.parametrize("record", [{"text": "a"}, PAIR, PLAIN, IDS])
+def test_metadata_changes_nothing(record, rows):
+    more = {"id": 7, "source": "web", "score": 0.2, "split": "train", "weight": 1, "images": [], "rejected": None}
+    labels = [0, 1, 2, "maths", True]
+    assert rows([record | more | {"label": label} for label in labels]) == rows([record] * len(labels))
+
+
+def test_fields_give_keys_their_meaning(rows):
+    pair = {"prompt": PAIR["prompt"], "chosen": PAIR["completion"], "rejected": " 5"}
+    assert rows([pair], fields={"completion": "chosen"}) == rows([PAIR])
+    assert rows([{"text": "a", "label": False, "image": "a.png"}]) == rows([{"text": "a"}])
+    with pytest.raises(ValueError, match="'input': the prompt leaves it out"):
+        rows(
+            [{"instruction": "a", "input": "b", "output": "c"}],
+            fields={"prompt": "instruction", "completion": "output"},
+        )
+
+
+@pytest.mark.parametrize("key", ["system", "system_prompt"])
+def test_a_system_prompt_is_read_once(key, rows):
+    whole = PAIR | {"prompt": "Be brief.\n\n" + PAIR["prompt"]}
+    assert rows([PAIR | {key: "Be brief."}]) == rows([whole]) == rows([whole | {key: "Be brief."}])
+    assert rows([PAIR | {key: "Be brief."}], fields={"prompt": f"{{{key}}}\n\n{{prompt}}"}) == rows([whole])
+    assert rows([{**CHAT, "messages": CHAT["messages"][1:], key: "Be brief."}]) == rows([CHAT])
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"seq_lengths": [3, 5]},
+        {"position_ids": [0, 1, 2, 0, 1, 2, 3, 4]},
+        {"position_ids": [2, 3, 4, 2, 3, 4, 5, 6], "seq_lengths": [3, 5], "attention_mask": [1] * 8},
+        {"attention_mask": [1, 1, 1, 2, 2, 2, 2, 2]},
+        {"cu_seqlens": [0, 3, 8]},
+        {"segment_ids": [0, 0, 0, 1, 1, 1, 1, 1], "sequence_id": 9},
+    ],
+    ids=str,
+)
+def test_a_packed_record_is_its_documents(more, rows):
+    assert rows([{"input_ids": list(range(1, 9)), **more}]) == rows(
+        [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5, 6, 7, 8]}]
+    )
+
+
+@pytest.mark.parametrize(
+    ("bos", "added", "add_bos", "expected"),
+    [
+        ("<|im_start|>", "", None, ""),
+        ("<|im_start|>", "", True, "<|im_start|>"),
+        ("<|im_start|>", "<|im_start|>", None, "<|im_start|>"),
+        ("<|im_start|>", "<|im_start|>", False, ""),
+        (None, "<|im_end|> <|im_start|>", None, "<|im_end|><|im_start|>"),
+        (None, "", None, END),
+        (END, "", None, END),
+    ],
+)
+def test_the_start_token_follows_the_tokenizers_own_rule(bos, added, add_bos, expected, make, hf_tokenizer):
+    hf_tokenizer.bos_token = bos
+    special = [(token, hf_tokenizer.convert_tokens_to_ids(token)) for token in [*added.split(), END]]
+    hf_tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        f"{added} $A {END}".strip(), special_tokens=special
+    )
+    (batch,) = make([{"text": "ab"}], tokenizer=hf_tokenizer, add_bos=add_bos, packing=False).train_dataloader()
+    assert hf_tokenizer.decode(batch["input_ids"][0]) == expected + "ab"
+    assert int((batch["shift_labels"] != -100).sum()) == 2 + bool(expected)
 
 
 def test_a_prompt_may_be_a_format(rows):
@@ -96,6 +220,7 @@ def test_a_prompt_may_be_a_format(rows):
         ({}, [6, 7, 8]),
         ({"labels": [-100, -100, 7.0, 8.0]}, [-100, 7, 8]),
         ({"completion_mask": [0, 0, 0, 1]}, [-100, -100, 8]),
+        ({"token_weights": [1.0, 0.0, 1.0, 1.0]}, [-100, 7, 8]),
         ({"attention_mask": [1, 1, 1, 0], "labels": [5, 6, 7, 0]}, [6, 7]),
     ],
 )
@@ -192,6 +317,8 @@ def test_tables_with_titles_long_cells_json_cells_and_no_quoting(tmp_path, rows)
         csv.writer(file).writerows([[*CHAT, "unused"], [*map(json.dumps, CHAT.values()), "x" * (limit + 1)]])
     assert rows(path) == rows([CHAT])
     assert csv.field_size_limit() == limit
+    path.write_text('text\nwell,\none, two\n"three, four"\n')
+    assert rows(path) == rows([{"text": text} for text in ("well,", "one, two", "three, four")])
     path.write_text('id, text\n1, "a, b"\n')
     assert rows(path) == rows([{"text": "a, b"}])
     path.write_text('text\n"Hi," she said\n')
@@ -242,7 +369,28 @@ def test_arrow_errors_say_where(tmp_path, make, datasets):
     with pytest.raises(ValueError, match=r"x\.parquet.*cannot be read as Parquet"):
         make(path)
     with pytest.raises(ValueError, match="this names files"):
-        make({"main": {"path": path, "split": "train"}})
+        make({"main": {"path": path, "split": "train[:10%]"}})
+
+
+def test_a_map_column_is_read(tmp_path, rows, datasets):
+    import pyarrow.parquet
+
+    tags = pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int64()))
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "tags": tags}), tmp_path / "x.parquet")
+    assert rows(tmp_path / "x.parquet") == rows([{"text": "a"}])
+
+
+def test_a_slice_of_a_saved_data_set(tmp_path, make, scored, datasets):
+    data_set = datasets.Dataset.from_list([{"text": str(number)} for number in range(10)])
+    data_set.save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=data_set).save_to_disk(tmp_path / "splits")
+    for path in (tmp_path / "one", tmp_path / "splits", data_set):
+        train, val = ({"main": {"path": path, "split": split}} for split in ("train[:80%]", "train[80%:]"))
+        data = make(train, val_sources=val, packing=False, add_eos=False)
+        assert sorted(scored(data.train_dataloader())) + scored(data.val_dataloader()) == list("0123456789")
+        assert len(data.rows("val")) == 2
+        with pytest.raises(ValueError, match="and no 'test'"):
+            make({"main": {"path": path, "split": "test"}})
 
 
 def test_each_purpose_takes_its_own_split(tmp_path, make, scored, datasets):

@@ -25,6 +25,7 @@ def run(tmp_path, monkeypatch, capsys, hf_tokenizer):
 
     def run(*more, sources='{"chat[en]": "chat.jsonl", "notes": "notes.txt"}'):
         data = [f"--data.sources={sources}", "--data.seq_len=600", "--data.val_fraction=0"]
+        data.append("--data.allow_template_drops=true")
         preview.main(["--config", "finetune", "--model.model.name=model", *data, *more])
         return capsys.readouterr().out
 
@@ -44,7 +45,7 @@ def test_rows_are_marked_and_totals_are_right(run):
 
 def test_colour_on_a_terminal_and_a_test_split(run, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    out = run("--chars=0", '--data.test_sources={"notes": "notes.txt"}')
+    out = run("--chars=0", "--data.allow_overlap=true", '--data.test_sources={"notes": "notes.txt"}')
     assert "\x1b[32m⟦Ho<|im_end|>⟧\x1b[0m" in out
     assert "x" * 590 in out
     assert "== notes (test) ==\n1 document, 2 rows, 1,200 tokens, 1,000 scored" in out

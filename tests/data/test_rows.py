@@ -66,10 +66,18 @@ def test_transformers_keeps_packed_documents_apart(make):
 
 
 def test_the_end_of_an_answer_sees_its_long_prompt(make, scored, byte_tokenizer):
-    data = make([{"prompt": "p" * 20 + "question", "completion": "ok"}], seq_len=10, packing=False)
+    with pytest.warns(UserWarning, match=r"1 answer\(s\) are cut in two"):
+        data = make([{"prompt": "p" * 20 + "question", "completion": "ok"}], seq_len=10, packing=False)
     assert sorted(scored(data.train_dataloader())) == [END, "ok"]
     inputs = {byte_tokenizer.decode(batch["input_ids"][0].tolist()) for batch in data.train_dataloader()}
     assert inputs == {"pquestiono", "questionok"}
+
+
+def test_answers_that_a_rows_end_cuts_are_counted_once_each(make):
+    lengths = [(3, 4), (10, 4), (25, 4), (8, 4), (5, 30), (5, 6)]  # the last three cross a multiple of 10
+    records = [{"prompt": "p" * prompt, "completion": "c" * answer} for prompt, answer in lengths]
+    with pytest.warns(UserWarning, match=r"'main': 3 answer\(s\) are cut in two"):
+        make([*records, {"text": "t" * 30}], seq_len=10)
 
 
 @pytest.mark.parametrize("stride", [None, 1, 5])

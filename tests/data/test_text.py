@@ -45,6 +45,8 @@ def test_arguments_come_from_the_command_line(tmp_path, byte_tokenizer, scored, 
         ({"sources": {"a": {"path": "x", "delimiter": "::"}}}, "one character"),
         ({"sources": {"a": {"path": "x", "encoding": "klingon"}}}, "unknown encoding"),
         ({"chat_template_kwargs": {"add_generation_prompt": True}}, "cannot set"),
+        ({"ignore_keys": "label"}, "must be a list"),
+        ({"sources": {"a": {"path": RECORDS, "split": "train"}}}, "this is records"),
         ({"tokenizer": 5}, "tokenizer must be"),
         ({}, "needs `tokenizer`"),
         ({"tokenizer": "missing.json"}, r"missing\.json"),
@@ -142,7 +144,7 @@ def test_python_prose_repeats_no_paragraph():
 
 
 def test_ranks_can_be_set_by_hand_and_validation_types_take_turns(make, scored):
-    data = make({"a": RECORDS}, val_sources={"a": RECORDS, "b": [{"text": "x"}]}, packing=False, add_eos=False)
+    data = make({"a": [{"text": "t"}]}, val_sources={"a": RECORDS, "b": [{"text": "x"}]}, packing=False, add_eos=False)
     assert scored(data.val_dataloader()) == ["one", "x", "two"]
     data.distributed_sampler_kwargs = {"num_replicas": 2, "rank": 1}
     assert scored(data.val_dataloader()) == ["x", ""]

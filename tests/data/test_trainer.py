@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from itertools import islice
+from string import ascii_lowercase
 from types import SimpleNamespace
 
 import pytest
@@ -46,7 +48,7 @@ class Recorder(LightningModule):
 
 def letters(tokenizer, **options):
     sources = {"letters": [{"text": letter} for letter in LETTERS]}
-    options = {"val_sources": sources, "batch_size": 2, **options}
+    options = {"val_sources": sources, "batch_size": 2, "allow_overlap": True, **options}
     return TextDataModule(sources, tokenizer=tokenizer, packing=False, **options)
 
 
@@ -105,10 +107,59 @@ def test_resume_without_a_trainer_and_with_other_workers(byte_tokenizer):
     state = first.state_dict()
     second.load_state_dict(state)
     assert read(second) + read(second) == read(batches) + read(first)
-    other = loader(batch_size=3)
-    other.load_state_dict(state)
-    with pytest.warns(UserWarning, match="differ from the checkpoint"):
-        read(other)
+
+
+def letters_loader(tokenizer, text=LETTERS, ranks=1, rank=0, **options):
+    data = TextDataModule(
+        {"a": [{"text": c} for c in text]}, tokenizer=tokenizer, packing=False, val_fraction=0, **options
+    )
+    data.distributed_sampler_kwargs = {"num_replicas": ranks, "rank": rank}
+    data.setup("fit")
+    return data.train_dataloader()
+
+
+def first_targets(batches):
+    return [target for batch in batches for target in batch["shift_labels"][:, 0].tolist() if target != -100]
+
+
+@pytest.mark.parametrize("before", [(1, 1), (4, 1), (2, 3)], ids=str)
+@pytest.mark.parametrize("after", [(1, 1), (8, 1), (3, 2)], ids=str)
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_resumed_epoch_has_each_row_once_with_any_batch_size_and_ranks(before, after, skip, byte_tokenizer):
+    def loaders(batch_size, ranks):
+        return [
+            letters_loader(byte_tokenizer, ascii_lowercase, ranks, at, batch_size=batch_size) for at in range(ranks)
+        ]
+
+    seen = []
+    for loader in loaders(*before):
+        batches = iter(loader)
+        seen += first_targets(islice(batches, 2))
+        state = loader.state_dict()
+        seen += first_targets(islice(batches, skip))
+    everything, next_epoch = sorted(byte_tokenizer.encode(ascii_lowercase).ids), []
+    for loader in loaders(*after):
+        done, rest = loader.resume(state, skip), list(loader)
+        assert len(rest) == len(loader) - done
+        seen += first_targets(rest)
+        next_epoch += first_targets(loader)
+    assert sorted(seen) == sorted(next_epoch) == everything
+
+
+def test_other_data_get_a_whole_pass(byte_tokenizer):
+    first, other = letters_loader(byte_tokenizer), letters_loader(byte_tokenizer, "hijklmn")
+    list(islice(first, 3))
+    other.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="its epoch starts again"):
+        assert sorted(first_targets(other)) == byte_tokenizer.encode("hijklmn").ids
+
+
+def test_lightnings_own_count_of_batches_is_not_trusted_with_another_batch_size(tmp_path, byte_tokenizer):
+    fit(letters(byte_tokenizer), callback=keep_all(tmp_path, every_n_train_steps=2), max_epochs=1)
+    with pytest.raises(ValueError, match="would skip or repeat rows"):
+        fit(letters(byte_tokenizer, batch_size=4), tmp_path / "step=2.ckpt", max_epochs=1)
+    seen = fit(letters(byte_tokenizer, batch_size=4), tmp_path / "step=4.ckpt", max_epochs=2)["train"]
+    assert sorted(seen[0] + seen[1]) == byte_tokenizer.encode(LETTERS).ids
 
 
 def test_tokenizer_comes_from_the_model_and_other_trainer_modes_run(tmp_path, hf_tokenizer):
