@@ -68,7 +68,10 @@ def test_the_analysis_runs_once_for_each_setting(monkeypatch):
             model.eval().train().transformer.h[0].mlp.share = share
         assert_same(models)
         assert_same(models, lambda model: loss_of(model, IDS[:1, :9]))
-        assert (judged.count(Scheduled), "transformer.h.0.mlp" in lc.backbone_info(models[0]).whole) == (count, share > 0)
+        assert (judged.count(Scheduled), "transformer.h.0.mlp" in lc.backbone_info(models[0]).whole) == (
+            count,
+            share > 0,
+        )
     for step in range(20):
         models[0].transformer.h[0].mlp.share = 1 + step
         loss_of(models[0])

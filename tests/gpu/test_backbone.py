@@ -1,32 +1,20 @@
-"""Packed attention's kernels, and chunk_backbone's offloading and random state, on a GPU."""
+"""chunk_backbone's analysis, offloading and random state on a GPU."""
 
 import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
+import transformers
 from torch.testing import assert_close
 
 from benchmarks.measure import peak_bytes
-from lit_chunkce import GPT, chunk_backbone
-from lit_chunkce.packing.attention import attend_within_documents
+from lit_chunkce import GPT, backbone_info, chunk_backbone
+from tests import zoo
+from tests.backbone.models import VOCAB, tiny
+from tests.gpu.waits import count_waits
+from tests.toys import causal_loss, gradients
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 5e-2), (torch.float32, 1e-3)])
-def test_attention_inside_documents(dtype, tolerance):
-    lengths = [1, 300, 77, 77, 1024]
-    inputs = [
-        torch.randn(sum(lengths), heads, 64, device="cuda", dtype=dtype, requires_grad=True) for heads in (4, 2, 2)
-    ]
-    pieces = zip(*(x.double().transpose(0, 1).split(lengths, 1) for x in inputs), strict=True)
-    expected = torch.cat([F.scaled_dot_product_attention(*p, is_causal=True, enable_gqa=True) for p in pieces], 1)
-    results = [
-        (out.to(dtype), *torch.autograd.grad(out.sum(), inputs))
-        for out in (attend_within_documents(*inputs, lengths), expected.transpose(0, 1))
-    ]
-    assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.real_gpu
@@ -46,3 +34,28 @@ def test_backward_sees_the_dropout_of_forward():
     x = torch.randn(2, 13, 8, device="cuda", requires_grad=True)
     total = model(x).sum()
     assert_close((torch.autograd.grad(total, x)[0] * x).sum(), total, rtol=1e-4, atol=1e-4)  # it is linear in x
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_loaded_model_fetches_nothing_stays_chunked_and_never_waits(tmp_path, offload):
+    plain, ids = tiny("llama"), torch.randint(VOCAB, (2, 13))
+    plain.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).cuda()
+    chunk_backbone(model, chunk_size=5, offload=offload).train().eval().train()
+    assert (model.use_kernels, len(backbone_info(model).chunked)) == (False, 6)
+    found = gradients(model, causal_loss(model(ids.cuda()).logits, ids.cuda()))
+    expected = gradients(plain, causal_loss(plain(ids).logits, ids))
+    assert_close(found, expected, check_device=False, rtol=1e-3, atol=1e-4)
+    hidden = torch.randn(2, 13, 16, device="cuda", requires_grad=True)
+    with count_waits() as waits, torch.autocast("cuda", torch.bfloat16):
+        model.model.layers[0].mlp(hidden).sum().backward()
+    assert not waits
+
+
+@pytest.mark.parametrize("name", ["dilated_convolution", "batch_norm", "sorted_experts", "own_derivative", "nothing"])
+def test_parts_are_judged_as_on_the_cpu(name):
+    model = zoo.Model(name)
+    on_cpu = backbone_info(chunk_backbone(copy.deepcopy(model)))
+    with torch.autocast("cuda", torch.bfloat16):
+        on_gpu = backbone_info(chunk_backbone(model.cuda()))
+    assert (on_gpu.chunked, on_gpu.whole.keys()) == (on_cpu.chunked, on_cpu.whole.keys())

@@ -1,0 +1,49 @@
+import torch
+from torch import nn
+
+from lit_chunkce._compat.dispatch import (
+    custom_function,
+    dispatch_mode,
+    output_layouts,
+    running_backward,
+    signature_of,
+    storage_of,
+)
+from lit_chunkce._compat.hooks import call_hooks, has_gradient_hooks
+
+
+def test_operators_arrive_with_their_signatures():
+    x, seen = torch.ones(2), []
+    with dispatch_mode(lambda func, args, kwargs: seen.append(signature_of(func)) or func(*args, **kwargs)):
+        x.add_(x)
+    assert seen == [("add_", {"self": None, "other": None, "alpha": 1}, ("self",))]
+    assert storage_of(x[1:]) is x.untyped_storage()
+
+
+def test_a_custom_functions_node():
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2, x.double().sum()
+
+        @staticmethod
+        def backward(ctx, gradient, _):
+            return gradient * (running_backward() >= 0)
+
+    x = torch.ones(3, requires_grad=True)
+    y = Pair.apply(x)[0]
+    assert (custom_function(y.grad_fn), custom_function((x * 2).grad_fn)) == (Pair, None)
+    assert output_layouts(y.grad_fn) == [((3,), torch.float32), ((), torch.float64)]
+    assert (torch.autograd.grad(y.sum(), x)[0].sum(), running_backward()) == (3, -1)
+
+
+def test_hooks_show():
+    layer = nn.Linear(1, 1)
+    with (
+        layer.weight.register_hook(print),
+        layer.register_full_backward_hook(print),
+        layer.register_forward_hook(print),
+    ):
+        assert (has_gradient_hooks(layer.weight), has_gradient_hooks(layer)) == (True, True)
+        assert [list(table.values()) for table in call_hooks(layer)] == [[], [print]]
+    assert (has_gradient_hooks(layer.weight), has_gradient_hooks(layer)) == (False, False)
