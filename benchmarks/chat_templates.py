@@ -203,6 +203,8 @@ def check(path, cache, show):
         if show:
             print(f"{path.stem}, {name}: {[(prompt[-24:], text) for prompt, text, _ in runs]} {compared} {warned}")
         outcome = "wrong" if found else "right, with a warning" if warned else "right"
+        if not found and any("leaves out" in warning for warning in warned):
+            outcome = "right, if parts may be dropped" + " from a plain chat" * (name in ("plain", "multi-turn"))
         yield outcome, compared, [f"{path.stem}, {name}: {fault}" for fault in found]
 
 

@@ -189,15 +189,17 @@ def _write(snapshot: Snapshot, encoder: Encoder, earlier: Mapping[int, Path], fo
 
 
 def _write_hashes(cache: TokenCache, encoder: Encoder) -> None:
-    """The tokens around a document take no part, since text, token records and shards differ in them."""
+    """The tokens around a document take no part, and nor does a last line feed: kinds of sources differ in them."""
     around = {*encoder.start_ids, encoder.tokenizer.start_id, encoder.tokenizer.end_id}
+    closing = {encoder.tokenizer.end_id, *encoder.tokenizer.backend.encode("\n").ids[-1:]}
     previous, digest = None, b""
     with (cache.folder / "hashes.u64").open("wb") as hashes:
         for start, length, _, _, crc, _ in map(np.void.tolist, cache.documents):
             if crc != previous:  # the sequences of one conversation share a CRC, and so the first one's hash
                 head = cache.tokens(start, start + min(length - 1, len(around))).tolist()
                 first = start + len(list(itertools.takewhile(around.__contains__, head)))
-                end = start + length - (cache.tokens(start + length - 1, start + length)[0] in around)
+                tail = cache.tokens(max(start + length - 2, first), start + length).tolist()
+                end = start + length - len(list(itertools.takewhile(closing.__contains__, reversed(tail))))
                 hasher = hashlib.sha256()
                 for at in range(first, end, _HASHED_TOKENS):
                     hasher.update(cache.tokens(at, min(at + _HASHED_TOKENS, end)).astype("<u4").data)

@@ -58,17 +58,21 @@ def _choose(found: set[Path], holds_records: Callable[[Path], bool]) -> set[Path
     """The data among a folder's files."""
     known = {path for path in found if suffix_of(path) in (*KINDS, *_PROSE)}
     data = {path for path in known if not _is_boilerplate(path)}
-    texts = {path for path in data if kind_of(path) <= Kind.TEXT}
-    tables = {path for path in data if Kind.TEXT < kind_of(path) < Kind.NPY}
-    shards = data - texts - tables
-    if not texts or (not tables and len(shards) > len(texts)):
-        return (data - texts) or (known if known == found else set())
-    # Beside text and JSON files, a table may be an index or a copy of them.
-    copied = {path.with_name(stem_of(path)) for path in texts if kind_of(path) is Kind.JSON}
-    files = texts | {path for path in tables if path.with_name(stem_of(path)) not in copied and holds_records(path)}
-    if all(kind_of(path) is Kind.TEXT for path in files):  # among notes, a README is one more
+    prose = {path for path in data if suffix_of(path) in _PROSE}
+    files = {path for path in data - prose if kind_of(path) <= Kind.TEXT}
+    others = data - prose - files
+    if files or len(prose) > len(others):
+        # Beside text and JSON files, a table may be an index or a copy of them.
+        copied = {path.with_name(stem_of(path)) for path in files if kind_of(path) is Kind.JSON}
+        tables = (path for path in others if kind_of(path) < Kind.NPY and path.with_name(stem_of(path)) not in copied)
+        others = set(filter(holds_records, tables))
+    files |= others
+    # A few pages beside records describe them. Among other pages, a README is one more.
+    if len(prose) > (records := sum(kind_of(path) is not Kind.TEXT for path in files)):
+        files |= prose
+    if files and not records:
         files |= {path for path in known if path.name.lower().startswith("readme")}
-    return files
+    return files or (known if known == found else set())
 
 
 def _report_the_rest(location: str, files: set[Path], others: set[Path]) -> None:

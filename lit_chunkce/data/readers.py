@@ -162,6 +162,8 @@ def read_table(
         first = filled[0][0] if filled else 0
         above, delimiter = next(headers, (first, max(delimiters, key="".join(top[first : first + 1]).count)))
         for number, line in enumerate(top[:above], 1):
+            if line.startswith("```"):  # in a table of one column, the closing fence would pass for a row
+                raise ValueError(f"{path}, line {number}: the table is inside a Markdown fence. Remove both fences.")
             if line.strip(f"{delimiter} \n") and not line.lower().startswith("sep="):
                 report.note("a line above a table's header is left out", f"{path}, line {number}")
         # If the header has a space after each delimiter, that is the file's style and no part of a cell.

@@ -70,6 +70,8 @@ def parse_record(raw: Any, fields: Mapping[str, str], ignored: Collection[str] =
         record = Record(ids=ids, scored=scored, starts=starts or None)
     elif kind == "instruction":
         record = Record(messages=_alpaca(raw))
+        if "context" in keys and "input" not in keys:
+            raise refusal("the record", "context", "the question leaves it out. Call it 'input', or give a format")
     elif kind != "prompt":
         record = Record(messages=parse_messages(first, fields, ignored))
         _check_beside_messages(record.messages or [], keys)

@@ -99,6 +99,7 @@ def with_answer(**more):
         (PLAIN | {"images": ["a.png"]}, "images"),
         (PAIR | {"audio_path": "a.wav"}, "audio_path"),
         (PAIR | {"tools": TOOLS}, "tools"),
+        ({"instruction": "Who?", "context": "Bond is 007.", "output": "Bond."}, "context"),
         (PLAIN | {"history": [["a", "b"]]}, "history"),
         ({"messages": PLAIN["messages"] + PLAIN["messages"][:1], "response": "No."}, "response"),
         (CHAT | {"system": "Other."}, "system"),
@@ -332,6 +333,12 @@ def test_tables_with_titles_long_cells_json_cells_and_no_quoting(tmp_path, rows)
 def test_a_broken_row_names_its_line(row, cause, tmp_path, make):
     (tmp_path / "x.csv").write_text(f'prompt,completion\n"two\nlines",b\n{row}\nc,d\n')
     with pytest.raises(ValueError, match=rf"x\.csv, line 4: .*{cause}"):
+        make(tmp_path / "x.csv")
+
+
+def test_a_fenced_table_is_refused(tmp_path, make):
+    (tmp_path / "x.csv").write_text("```csv\ntext\na\n```\n")
+    with pytest.raises(ValueError, match=r"x\.csv, line 1: .*Markdown fence"):
         make(tmp_path / "x.csv")
 
 

@@ -118,6 +118,11 @@ def test_a_file_on_both_sides_is_not_trained_on(argument, tmp_path, module, read
     assert read(module(sources, **options, allow_overlap=True), "train") == texts(0, 8)
 
 
+def test_a_text_file_is_the_same_document_as_its_record(tmp_path, module, read):
+    (tmp_path / "a.txt").write_text("doc 2")
+    assert read(module({"a": records(0, 3)}, val_sources={"b": tmp_path / "a.txt"}), "train") == texts(0, 2)
+
+
 def test_the_test_stage_scores_only_what_was_not_trained_on(module, read):
     sources = {"a": records(0, 20)}
     assert read(module(sources, None), "test") == texts(0, 20)
