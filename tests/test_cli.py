@@ -1,11 +1,12 @@
 """The commands, run as a user would, outside the checkout."""
+# ruff: noqa: F811  (the fixtures are imported)
 
-import csv
 import functools
 import inspect
 import json
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -21,25 +22,14 @@ from jsonargparse import Namespace
 from lightning import Callback, Trainer
 from torch.testing import assert_close
 
-from lit_chunkce import ChunkedLMModule, PythonTextDataModule, cli
+from lit_chunkce import ChunkedLMModule, PythonTextDataModule
 from lit_chunkce.cli.config import CommandConfig, ConfigCLI, named_configs
 from lit_chunkce.cli.errors import print_error
 from tests import toys
+from tests.commands import ROOT, TEXTS, _cache, column, in_process, pretrained  # noqa: F401
 
-ROOT = Path(__file__).parent.parent
 SMALL = ["--data.seq_len=128", "--data.vocab_size=512", "--model.model.vocab_size=512", "--trainer.accelerator=cpu",
          "--trainer.max_steps=4", "--trainer.val_check_interval=2", "--trainer.limit_val_batches=8"]  # fmt: skip
-OWN_FOLDER = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.dirpath=mine"]
-TEXTS = [
-    f"Document {number} says that {number} and {number} make {2 * number}. " * (1 + number % 3) for number in range(12)
-]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LIT_CHUNKCE_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
 
 
 def command(*arguments, program="lightning", status=0):
@@ -55,25 +45,6 @@ def command(*arguments, program="lightning", status=0):
     )
     assert done.returncode == status, done.stderr[-3000:]
     return done.stdout + done.stderr
-
-
-@pytest.fixture
-def in_process(monkeypatch, capsys):
-    """The same entry point without the seconds that a new interpreter takes."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["lightning", *map(str, arguments)])
-        monkeypatch.setattr(sys, "path", [*sys.path, str(ROOT)])
-        monkeypatch.setattr(os, "environ", os.environ.copy())
-        cli.lightning_main()
-        return capsys.readouterr().out
-
-    return run
-
-
-def column(folder, key):
-    with open(Path(folder) / "metrics.csv", encoding="utf-8") as file:
-        return {int(row["step"]): float(row[key]) for row in csv.DictReader(file) if row.get(key)}
 
 
 def weights(folder):
@@ -168,7 +139,7 @@ def test_the_docs_early_stopping_and_best_weights(in_process, pretrained):
     configs = []
     for page, block in [("fine-tuning", 0), ("command-line", 1)]:
         text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8").split("```yaml")[block + 1].partition("```")[0]
-        Path(f"{page}.yaml").write_text(text.replace("TensorBoardLogger", "CSVLogger"))  # dev has no tensorboard
+        Path(f"{page}.yaml").write_text(text.replace("TensorBoardLogger", "CSVLogger"))  # to read the log
         configs.append(f"--config={page}.yaml")
     frozen = [
         "--data.seq_len=32",
@@ -179,6 +150,10 @@ def test_the_docs_early_stopping_and_best_weights(in_process, pretrained):
     printed = in_process("fit", "-c", "finetune", *configs, *pretrained, *frozen)
     assert list(column("runs/finetune/version_0", "val/loss")) == [0, 1, 2, 3]
     assert "It holds the best weights, of step 1" in printed
+    assert printed.count("Model: ") == 1
+    assert "Memory peak" in printed  # the config's own callbacks stay
+    with pytest.raises(ValueError, match=r"kept its best weights.*and not its last"):
+        in_process("validate", "-c", "runs/finetune/version_0/config.yaml")
 
 
 def test_a_newer_config_is_refused(in_process, capsys):
@@ -248,33 +223,6 @@ def test_only_our_own_refusals_lose_their_traceback(in_process, pretrained, caps
     assert "in on_train_start" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ([], "runs/finetune/version_2/checkpoints/recent.ckpt"),
-        (["--trainer.logger.version=10"], "runs/finetune/version_10/checkpoints/epoch=0.ckpt"),
-        (["--trainer.logger=false"], "runs/checkpoints/epoch=0.ckpt"),
-        (["--trainer.logger.name=new"], "last"),
-        (OWN_FOLDER, "mine/best.ckpt"),
-        ([*OWN_FOLDER, "--trainer.callbacks.save_last=true"], "mine/last.ckpt"),
-    ],
-)
-def test_last_is_the_newest_checkpoint_of_these_settings(typed, expected):
-    oldest_first = [
-        "runs/finetune/version_10/checkpoints/epoch=0.ckpt",
-        "runs/finetune/version_2/checkpoints/recent.ckpt",
-        "runs/other/version_0/checkpoints/recent.ckpt",
-        "runs/checkpoints/epoch=0.ckpt",
-        "mine/last.ckpt",
-        "mine/best.ckpt",
-    ]
-    for second, path in enumerate(map(Path, oldest_first)):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        os.utime(path, (second, second))
-    assert CommandConfig("export", "", ["-c", "finetune", "--ckpt_path=last", *typed]).settings.ckpt_path == expected
-
-
 class Terminate(Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 2:
@@ -315,12 +263,16 @@ def test_only_a_safe_moment_is_saved(in_process, pretrained, hook, interrupt, sa
     assert Path("runs/finetune/version_0/checkpoints/recent.ckpt").exists() == saved
 
 
-def test_a_terminated_run_fails_and_resumes_to_the_same_weights(in_process, pretrained):
+def test_a_terminated_run_fails_and_resumes_to_the_same_weights(in_process, pretrained, caplog):
     arguments = ["fit", "--config", "finetune", *pretrained, "--data.seq_len=32"]
     in_process(*arguments)
+    stop = "--trainer.callbacks+=tests.test_cli.Terminate"
     with pytest.raises(SystemExit, match="143"):
-        in_process(*arguments, "--trainer.callbacks+=tests.test_cli.Terminate")
-    in_process(*arguments, "--ckpt_path=last")
+        in_process(*arguments, stop)
+    program, *printed = shlex.split(caplog.text.partition("Resume with: ")[2].splitlines()[0])
+    assert program == "lightning"
+    assert printed == [*arguments, stop, "--ckpt_path", "runs/finetune/version_1/checkpoints/recent.ckpt"]
+    in_process(*printed)
     assert min(column("runs/finetune/version_2", "train/loss")) == 3
     assert min(column("runs/finetune/version_2", "memory/run_peak_mib")) == 3
     unbroken, resumed = (Path(f"runs/finetune/version_{run}/pretrained/model.safetensors") for run in (0, 2))
@@ -341,7 +293,8 @@ def test_two_processes_stop_together_on_sigterm():
         "import os, signal, time\nfrom lightning import Callback\n" + inspect.getsource(TerminateAllRanks)
     )
     output = command("fit", "--config", "ddp", *SMALL, "--trainer.callbacks+=stopper.TerminateAllRanks", status=143)
-    assert "Stopped by SIGTERM. Resume from runs/ddp/version_0/checkpoints/recent.ckpt" in output
+    assert "Stopped by SIGTERM. Resume with: lightning fit --config ddp " in output
+    assert "--ckpt_path runs/ddp/version_0/checkpoints/recent.ckpt" in output
     assert torch.load("runs/ddp/version_0/checkpoints/recent.ckpt", weights_only=True)["global_step"] == 4
     losses = column("runs/ddp/version_0", "train/loss")
     assert losses[3] < losses[0]
@@ -365,20 +318,6 @@ def test_two_processes_write_a_sharded_checkpoint_that_exports(in_process):
     assert transformers.AutoTokenizer.from_pretrained("exported")(text).input_ids == data.tokenizer.encode(text).ids
     (found,) = toys.trainer(limit_val_batches=8).validate(ChunkedLMModule(model), data, verbose=False)
     assert found["val/loss"] == pytest.approx(column(run, "val/loss")[3], rel=1e-5)
-
-
-@pytest.fixture
-def pretrained(tmp_path):
-    from tokenizers import ByteLevelBPETokenizer
-
-    trained = ByteLevelBPETokenizer()
-    trained.train_from_iterator(TEXTS, vocab_size=300, special_tokens=["<s>"], show_progress=False)
-    trained.save("tokenizer.json")
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file="tokenizer.json", bos_token="<s>", eos_token="<s>")
-    tokenizer.save_pretrained("tiny")
-    toys.tiny_llama(len(tokenizer), tie_word_embeddings=True).save_pretrained("tiny")
-    Path("notes.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
-    return ["--model.model.name=tiny", "--data.sources", '{"my notes": "notes.jsonl"}', "--trainer.accelerator=cpu"]
 
 
 @pytest.mark.parametrize(
@@ -411,8 +350,7 @@ def test_export_gives_what_fit_saves_and_training_goes_on_from_it(in_process, pr
     assert Path("runs/finetune/version_1/pretrained/chat_template.jinja").exists()  # the adapter's tokenizer
 
     alone = checkpoint.rename("alone.ckpt")
-    with pytest.warns(UserWarning, match="The model's own tokenizer is saved"):
-        in_process("export", "--ckpt_path", alone)
+    in_process("export", "--ckpt_path", alone)
     assert Path("pretrained-alone/model.safetensors").read_bytes() == (exported / "model.safetensors").read_bytes()
 
 

@@ -17,11 +17,12 @@ from jsonargparse import SUPPRESS, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities import rank_zero_info
 
 from lit_chunkce._stored.formats import CONFIG_VERSION, check_version
 from lit_chunkce.cli.errors import constructor_errors, parser_message
+from lit_chunkce.cli.runs import choose_checkpoint
 from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.lightning.resuming.saved_classes import saved_model
 
 # A run's saved config.yaml also holds the arguments of the Trainer method that it ran.
 _METHOD_ARGUMENTS = {
@@ -37,6 +38,8 @@ class Parser(LightningArgumentParser):
 
 class ConfigCLI(LightningCLI):
     """LightningCLI for a ``ChunkedLMModule`` and any data module. ``options`` are LightningCLI's."""
+
+    command = ""  # the subcommand, where it is not one of the Trainer's
 
     def __init__(self, arguments: list[str], **options: Any) -> None:
         self.arguments = list(arguments)
@@ -56,6 +59,11 @@ class ConfigCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of this config.")
         parser.add_argument(
+            "--checkpoint_folder",
+            type=str | None,
+            help="Where the fit that saved this config has its checkpoints. Do not set it.",
+        )
+        parser.add_argument(
             "--auto_precision", type=bool, default=False,
             help="Unless trainer.precision is set: bf16-mixed on a GPU that has bfloat16, and float32 elsewhere.",
         )  # fmt: skip
@@ -73,17 +81,17 @@ class ConfigCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         # DDP starts the command again from sys.argv, so that stays as it was typed.
         try:
-            arguments = _with_checkpoint_last(_with_config_paths(self.arguments))
+            others, typed = split_checkpoint(_with_config_paths(self.arguments))
         except FileNotFoundError as error:
             parser.error(str(error))
-        self.config = parser.parse_args(arguments)
+        self.config = parser.parse_args([*others, *typed])  # or a saved config's ckpt_path would replace a typed one
         try:
             check_version("config_version", self.settings.get("config_version", CONFIG_VERSION), CONFIG_VERSION)
         except ValueError as error:
             parser.error(str(error))
-        if self.settings.get("ckpt_path") == "last" and (newest := newest_checkpoint(self.settings.trainer)):
-            rank_zero_info(f"The last checkpoint is {newest}")
-            self.settings.ckpt_path = str(newest)
+        self.is_last = self.settings.get("ckpt_path") == "last"
+        if (command := self.config.get("subcommand") or self.command) and "trainer" in self.settings:
+            self.settings.ckpt_path = choose_checkpoint(self.settings, command, bool(typed))
 
     def loading_device(self) -> AbstractContextManager[object]:
         """A context in which a 4-bit model is quantized on this process's card."""
@@ -121,7 +129,7 @@ class CommandConfig(ConfigCLI):
         arguments: list[str],
         add_flags: Callable[[LightningArgumentParser], object] | None = None,
     ) -> None:
-        self._add_flags = add_flags
+        self.command, self._add_flags = command, add_flags
         about = {"prog": f"lightning {command}", "description": description}
         super().__init__(arguments, run=False, parser_kwargs=about, load_from_checkpoint_support=False)
 
@@ -155,7 +163,7 @@ class CommandConfig(ConfigCLI):
             self.parser.error(f"This command needs `{key}`. Give it a --config that has one.")
         with constructor_errors():
             part = Namespace({key: self.settings[key]})  # type: ignore[no-untyped-call]
-            return self.parser.instantiate(part, instantiate_groups=False)[key]
+            return self.parser.instantiate_classes(part, instantiate_groups=False)[key]
 
 
 def named_configs() -> dict[str, Path]:
@@ -165,35 +173,21 @@ def named_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def newest_checkpoint(trainer: Namespace) -> Path | None:
-    """Among the earlier runs with these Trainer settings. Lightning would look only in the new run's empty folder."""
-    savers = trainer.callbacks if isinstance(trainer.callbacks, list) else [trainer.callbacks]
-    options = [saver.get("init_args") or {} for saver in savers if isinstance(saver, Namespace)]
-    folders = [Path(given["dirpath"]).expanduser() for given in options if given.get("dirpath")]
-    if not folders:
-        logger = next(iter(trainer.logger), False) if isinstance(trainer.logger, list) else trainer.logger
-        given = (logger.get("init_args") if isinstance(logger, Namespace) else None) or {}
-        root = Path(given.get("save_dir") or trainer.default_root_dir or ".")
-        runs, version = root / (given.get("name", "lightning_logs") or ""), given.get("version")
-        if logger is False:
-            folders = [root / "checkpoints"]
-        elif version is None:
-            folders = list(runs.glob("version_*/checkpoints"))
-        else:
-            folders = [runs / (version if isinstance(version, str) else f"version_{version}") / "checkpoints"]
-    # With save_last, the other files may be the best weights alone.
-    patterns = ("last*.ckpt", "recent.ckpt") if any(given.get("save_last") for given in options) else ("[!.]*.ckpt",)
-    found = [path for folder in folders for pattern in patterns for path in folder.glob(pattern) if path.exists()]
-    return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
-
-
 def model_arguments(checkpoint: dict[str, Any]) -> list[str]:
-    """The arguments that make the module of a checkpoint from the command line. Others have none."""
-    saved = dict(checkpoint.get("hyper_parameters", {}))
-    saved.pop("_instantiator", None)
-    if "_class_path" not in saved:
+    """The arguments that make a checkpoint's model, if it names one."""
+    if (model := saved_model(checkpoint)) is None:
         return []
-    return ["--model", json.dumps({"class_path": saved.pop("_class_path"), "init_args": saved})]
+    options = [value for key, value in model["init_args"].items() if key not in ("name", "lora_targets")]
+    if any(map(_may_name_a_class, options)):
+        raise ValueError("The options of this checkpoint's model may name a class. Give the model with --config.")
+    return ["--model=lit_chunkce.ChunkedLMModule", f"--model.model={json.dumps(model)}"]
+
+
+def _may_name_a_class(value: Any) -> bool:
+    """jsonargparse also reads a string as YAML, or as the name of a YAML file."""
+    if isinstance(value, (dict, list)):
+        return any(map(_may_name_a_class, [*value, *value.values()] if isinstance(value, dict) else value))
+    return isinstance(value, str) and (value == "class_path" or ":" in value or os.path.isfile(value))
 
 
 def _with_config_paths(arguments: list[str]) -> list[str]:
@@ -217,10 +211,9 @@ def _with_config_paths(arguments: list[str]) -> list[str]:
     return resolved
 
 
-def _with_checkpoint_last(arguments: list[str]) -> list[str]:
-    """A saved config has a ckpt_path too, which would otherwise replace one that was typed before it."""
-    flag, pairs = "--ckpt_path", zip(["", *arguments], arguments, strict=False)
-    typed = [
-        value.removeprefix(flag + "=") for before, value in pairs if before == flag or value.startswith(flag + "=")
-    ]
-    return [*arguments, f"{flag}={typed[-1]}"] if typed else arguments
+def split_checkpoint(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The other arguments, and those that give --ckpt_path."""
+    parts: tuple[list[str], list[str]] = ([], [])
+    for before, value in zip(["", *arguments], arguments, strict=False):
+        parts["--ckpt_path" in (before, value.partition("=")[0])].append(value)
+    return parts

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import shlex
 import sys
 import warnings
 from dataclasses import asdict
@@ -11,23 +12,27 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import BasePredictionWriter, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 import lit_chunkce
 from lit_chunkce._compat.hyperparameters import IgnoreSavedArguments
-from lit_chunkce.cli.config import ConfigCLI, Parser, model_arguments, named_configs
+from lit_chunkce.cli.config import ConfigCLI, Parser, model_arguments, named_configs, split_checkpoint
 from lit_chunkce.cli.errors import print_error
+from lit_chunkce.cli.predict import WritePredictions
+from lit_chunkce.cli.runs import SaveRunConfig
 from lit_chunkce.lightning.module import ChunkedLMModule
 from lit_chunkce.lightning.resuming.stopping import RecentCheckpoint
 from lit_chunkce.ops.options import LossOptions
-from lit_chunkce.pretrained.export import read_checkpoint
+from lit_chunkce.pretrained.checkpoint import read_checkpoint
 from lit_chunkce.pretrained.load import load_pretrained
+from lit_chunkce.pretrained.save import SavePretrained
 
 # Each is a module beside this one, with ``main(arguments: list[str])``.
 COMMANDS = {
     "preview": "Shows which tokens of your data are scored.",
     "plan": "Estimates what fits in a given memory.",
+    "check": "Compares a step's loss and gradients with plain PyTorch's.",
     "export": "Turns a checkpoint into a folder that from_pretrained opens.",
 }
 _HELP = ("-h", "--help")
@@ -91,16 +96,32 @@ class _CLI(IgnoreSavedArguments, ConfigCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init[self.config.subcommand].trainer
-        if settings.enable_progress_bar is False and isinstance(settings.callbacks, list):  # the configs name a bar
-            kwargs["callbacks"] = [callback for callback in settings.callbacks if not isinstance(callback, ProgressBar)]
+        if isinstance(settings.callbacks, list):
+            # The configs name a bar, and a SavePretrained that a later one for the same folder replaces.
+            savers = {one.directory: one for one in settings.callbacks if isinstance(one, SavePretrained)}.values()
+            unwanted = (SavePretrained, ProgressBar) if settings.enable_progress_bar is False else SavePretrained
+            kwargs["callbacks"] = [one for one in settings.callbacks if one in savers or not isinstance(one, unwanted)]
+        self.save_config_kwargs["is_last"] = self.is_last
         if settings.precision is None and self.precision() != "32-true":
             kwargs["precision"] = self.precision()
         return super().instantiate_trainer(**kwargs)
 
     def before_fit(self) -> None:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, RecentCheckpoint) for callback in callbacks):
-            callbacks.insert(0, RecentCheckpoint(minutes=_MINUTES_BETWEEN_CHECKPOINTS))
+        stopper = next((callback for callback in callbacks if isinstance(callback, RecentCheckpoint)), None)
+        if stopper is None and getattr(self.model, "exact_resume", True):
+            callbacks.insert(0, stopper := RecentCheckpoint(minutes=_MINUTES_BETWEEN_CHECKPOINTS))
+        if stopper is not None:
+            name = os.path.basename(sys.argv[0])
+            program = [sys.executable, "-m", "lit_chunkce"] if name == "__main__.py" else [name]
+            stopper.command = shlex.join([*program, *split_checkpoint(sys.argv[1:])[0]])
+
+    def before_predict(self) -> None:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, BasePredictionWriter) for callback in callbacks):
+            callbacks.append(WritePredictions())
+        arguments = self.config_init["predict"]
+        arguments.return_predictions = bool(arguments.return_predictions)  # by default Lightning keeps them all
 
 
 def main() -> None:
@@ -117,7 +138,7 @@ def main() -> None:
     _CLI(
         arguments,
         parser_class=_Parser,
-        save_config_kwargs={"overwrite": True},
+        save_config_callback=SaveRunConfig,
         parser_kwargs={"description": f"Train without logits. Configs by name: {', '.join(named_configs())}."},
     )
 

@@ -57,6 +57,8 @@ def _is_mistake(error: BaseException, trace: TracebackType | None) -> bool:
     # Inside a step the traceback shows the model's line at fault.
     if not frames or any(function.endswith("_step") for _, function in frames):
         return False
+    if frames[-1][1] == "load_state_dict" and str(error).startswith("Error(s) in loading state_dict"):
+        return True  # an older checkpoint of another model: torch names the weights that differ
     if isinstance(error, OSError) and any(function == "load_pretrained" for _, function in frames):
         return True  # transformers says what it could not find
     return isinstance(error, (ValueError, OSError, ImportError)) and frames[-1][0].startswith("lit_chunkce.")

@@ -9,6 +9,7 @@ from lit_chunkce.head.find import Ties, find_ties
 from lit_chunkce.lightning.callbacks.step_tracker import StepTracker
 from lit_chunkce.lightning.callbacks.weights import WeightGuard, check_finite
 from lit_chunkce.lightning.patches import end_run, when_run_ends
+from lit_chunkce.lightning.resuming.identity import KeepIdentity
 from lit_chunkce.lightning.resuming.resume import ExactResume
 from lit_chunkce.model.hub_kernels import drop_hub_kernels
 
@@ -65,7 +66,7 @@ class TrainerGuest(_Base):  # type: ignore[valid-type, misc]
         super().on_predict_model_eval()
 
     def _callback_types(self) -> list[type[Callback]]:
-        return [WeightGuard, StepTracker, *([ExactResume] if self.exact_resume else [])]
+        return [WeightGuard, StepTracker, *([KeepIdentity, ExactResume] if self.exact_resume else [])]
 
     def _join(self, trainer: Any) -> None:
         end_run(trainer)  # an error in another callback's on_exception keeps a run from ending

@@ -26,10 +26,12 @@ from lit_chunkce.lightning.hyperparameters import save_plain_arguments
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.optimizer import DEFAULTS, Schedule, apply_settings, compensated, decay_groups, set_option
 from lit_chunkce.lightning.record import LoggedMetrics, StepRecord
-from lit_chunkce.lightning.resuming.frozen_base import drop_frozen_base, restore_frozen_base
+from lit_chunkce.lightning.resuming.identity import KeepIdentity, load_identity, save_identity
+from lit_chunkce.lightning.resuming.saved_classes import load_module
 from lit_chunkce.lightning.resuming.settings import CurrentSettings
 from lit_chunkce.lightning.resuming.stopping import RecentCheckpoint
 from lit_chunkce.lightning.resuming.storage import check_checkpoint
+from lit_chunkce.lightning.stop_rows import TrainNewStops
 from lit_chunkce.metrics.likelihood import byte_table
 from lit_chunkce.metrics.per_type import type_names
 from lit_chunkce.model.hub_kernels import drop_hub_kernels
@@ -180,20 +182,20 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint["lit_chunkce_format"] = CHECKPOINT_VERSION
-        drop_frozen_base(self, checkpoint)
+        save_identity(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_version("The checkpoint's format", checkpoint.get("lit_chunkce_format", 1), CHECKPOINT_VERSION)
         has_model = any(key.startswith("model.") for key in checkpoint.get("state_dict", ()))
         if has_model and type(self) is ChunkedLMModule and "model" not in self._modules:
             raise ValueError("A checkpoint has the model's weights only. Use load_from_checkpoint(path, model=model).")
-        restore_frozen_base(self, checkpoint)
+        load_identity(self, checkpoint)
 
     @class_only_method
     def load_from_checkpoint(cls, checkpoint_path: str | Path | IO[bytes], *args: Any, **kwargs: Any) -> Self:
-        """Lightning's, but a damaged checkpoint is refused."""
+        """Lightning's, but a damaged checkpoint is refused, and of the classes that it names only ours are built."""
         check_checkpoint(checkpoint_path)
-        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        return load_module(super().load_from_checkpoint, cls, checkpoint_path, *args, **kwargs)
 
     def _make_optimizer(self) -> Optimizer:
         if (factory := self._factories[0]) is None:
@@ -221,5 +223,5 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return replace(super()._new_record(), extra_stats=extra_stats, logged=logged)
 
     def _callback_types(self) -> list[type[Callback]]:
-        resuming = [CurrentSettings, RecentCheckpoint] if self.exact_resume else []
-        return [*super()._callback_types(), ModuleLogger, EarlyZeroGrad, *resuming]
+        resuming = [CurrentSettings, RecentCheckpoint] if self.exact_resume else [KeepIdentity]
+        return [*super()._callback_types(), ModuleLogger, EarlyZeroGrad, TrainNewStops, *resuming]

@@ -1,20 +1,34 @@
-"""From a model or a checkpoint to a folder that ``from_pretrained`` opens."""
+"""From a model to a folder that ``from_pretrained`` opens."""
 
 import copy
-import importlib
-import tempfile
+import json
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from lit_chunkce.head.find import unwrap
-from lit_chunkce.lightning.resuming.frozen_base import restore_frozen_base
-from lit_chunkce.lightning.resuming.storage import check_checkpoint, flush_to_disk, last_whole, staging
+from lit_chunkce._files import flush_to_disk, scratch_beside
+from lit_chunkce._stored.formats import EXPORT_VERSION, check_version
+from lit_chunkce.lightning.resuming.model_settings import plain
+from lit_chunkce.lightning.resuming.tokenizer_files import pack_tokenizer, unpack_tokenizer
+from lit_chunkce.model.wrappers import base_model, unwrap
+from lit_chunkce.pretrained.adapters import merged, save_adapters
+from lit_chunkce.pretrained.base import Base, require
 from lit_chunkce.pretrained.gpt import GPT
 
+NOTE = "lit_chunkce.json"  # in an export: the run that wrote it, and the model_options that its adapters need
+
+_WEIGHTS = r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+_MODEL_FILES = re.compile(rf"(adapter_)?config\.json|{_WEIGHTS}")
+# Beside a new model, these files of an earlier one would still be read.
+_READ_BESIDE = re.compile(
+    r"(generation|tokenizer|(video_)?(pre)?processor)_config\.json|tokenizer\.(json|model)|chat_template\.(jinja|json)"
+    r"|(vocab|added_tokens|special_tokens_map)\.json|merges\.txt|additional_chat_templates/.*\.jinja"
+)
 _STARCODER2_NAMES = {
     "embedding": "model.embed_tokens", "blocks": "model.layers", "norm": "model.norm",
     "attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm", "query": "self_attn.q_proj",
@@ -23,114 +37,102 @@ _STARCODER2_NAMES = {
 }  # fmt: skip
 
 
-def require(package: str) -> Any:
-    """Import a package that the base install lacks."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        raise ImportError(f"This needs {package}: pip install {package}") from error
+def read_note(file: Path) -> dict[str, Any]:
+    note: dict[str, Any] = json.loads(file.read_bytes())
+    check_version(f"The format of {file}", note.get("version"), EXPORT_VERSION)
+    return note
 
 
-def read_checkpoint(path: str | Path, weights_only: bool = True) -> dict[str, Any]:
-    """A checkpoint file, or a sharded one's folder with its weights made whole and without its optimizer."""
-    path = Path(last_whole(path))
-    if not path.exists():
-        others = ", ".join(sorted(other.name for other in path.parent.glob("*.ckpt"))[:10])
-        raise FileNotFoundError(f"{path} does not exist." + (f" That folder has {others}." if others else ""))
-    if not (path.is_file() or (path / "meta.pt").is_file()):
-        raise FileNotFoundError(f"{path} is neither a checkpoint file nor the folder of a sharded checkpoint.")
-    check_checkpoint(path)
-    file = path if path.is_file() else path / "meta.pt"
-    checkpoint: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=weights_only, mmap=True)
-    if path.is_dir():
-        checkpoint["state_dict"] = _read_shards(path)
-    if "state_dict" not in checkpoint:
-        raise ValueError(f"{path} is not a Lightning checkpoint: it has no state_dict.")
-    return checkpoint
+def holds_another_model(folder: Path, run: str) -> bool:
+    """Whether ``folder`` has a model that the run with this id did not write."""
+    if not (folder.is_dir() and any(_MODEL_FILES.fullmatch(file.name) for file in folder.iterdir())):
+        return False
+    return not (folder / NOTE).is_file() or read_note(folder / NOTE).get("run") != run
 
 
-def model_weights(module: nn.Module, checkpoint: dict[str, Any]) -> dict[str, Tensor]:
-    """The checkpoint's weights for ``module.model``, without the prefixes of the module and of torch.compile."""
-    restore_frozen_base(module, checkpoint)
-    weights = {key.replace("_orig_mod.", ""): tensor for key, tensor in checkpoint["state_dict"].items()}
-    return {key.removeprefix("model."): tensor for key, tensor in weights.items() if key.startswith("model.")}
-
-
-def check_export(module: nn.Module, directory: str | Path | None, merge_lora: bool, who: str) -> None:
+def check_export(module: nn.Module, folder: Path, merge_lora: bool, run: str, overwrite: bool, who: str) -> None:
     """Refuse what ``write_pretrained`` could not write, or what would spoil a folder. ``who`` opens the messages."""
     model: Any = getattr(module, "model", None)
     model = None if model is None else unwrap(model)
     if not (hasattr(model, "save_pretrained") or isinstance(model, GPT)):
         raise ValueError(f"{who} needs a module whose .model is a Hugging Face model, or the built-in GPT.")
     require("transformers")
-    if directory is None:
-        return
-    folder, has_adapters = Path(directory), hasattr(model, "merge_and_unload")
+    has_adapters = hasattr(model, "merge_and_unload")
     if folder.is_file():
-        raise ValueError(f"{who} needs a folder, but directory={str(directory)!r} is a file.")
-    if has_adapters and folder.resolve() == Path(model.get_base_model().name_or_path).resolve():
+        raise ValueError(f"{who} needs a folder, but directory={str(folder)!r} is a file.")
+    if has_adapters and (base := model.get_base_model().name_or_path) and folder.resolve() == Path(base).resolve():
         raise ValueError(f"{who} will not write into {folder}: it holds the base, which the checkpoints need as it is.")
-    other, its_file = (
-        ("a whole model", "config.json") if has_adapters and not merge_lora else ("an adapter", "adapter_config.json")
-    )
+    alone = has_adapters and not merge_lora
+    if alone and getattr(model.active_peft_config, "init_lora_weights", None) == "loftq":
+        raise ValueError(
+            f"{who} cannot write LoftQ's adapters alone, as they need a changed base. Give merge_lora=true."
+        )
+    other, its_file = ("a whole model", "config.json") if alone else ("an adapter", "adapter_config.json")
     if (folder / its_file).exists():
         raise ValueError(
             f"{who} will not write into {folder}: it holds {other}, and from_pretrained would then put the adapter "
             "on top of the whole model. Choose another folder."
         )
+    if not overwrite and holds_another_model(folder, run):
+        raise ValueError(
+            f"{who} will not write into {folder}: it holds another model. Choose another folder, or give "
+            "overwrite=true to replace that model."
+        )
 
 
-def write_pretrained(
-    model: Any, directory: Path, tokenizer: Any, stop_token_ids: Sequence[int], merge_lora: bool, in_place: bool
-) -> None:
-    """Each file appears whole or not at all. With ``in_place``, merging may destroy ``model``'s adapters."""
+def write_pretrained(model: Any, folder: Path, training: dict[str, Any], merge_lora: bool, in_place: bool) -> str:
+    """Write the model with what ``training_record`` says of it, and return a line for the user if one is needed.
+
+    Nothing in ``folder`` changes until all files are whole. With ``in_place``, merging may destroy the adapters.
+    """
     if isinstance(model, GPT):
         model = _as_starcoder2(model)
     elif merge_lora and hasattr(model, "merge_and_unload"):
-        model = _merged(model if in_place else copy.deepcopy(model))
-    is_new = not directory.exists()
-    with staging(directory if is_new else directory / "model") as staged:
-        model.save_pretrained(staged)
-        _save_stop_tokens(model, stop_token_ids, staged)
-        if tokenizer is not None:
-            _save_tokenizer(tokenizer, stop_token_ids, staged)
-        files = [file for file in staged.rglob("*") if file.is_file()]
-        for file in files:
-            flush_to_disk(file)
-        if is_new:
-            staged.rename(directory)
-            return
-        for file in files:  # the folder may hold other files of the user's
-            target = directory / file.relative_to(staged)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+        model = merged(model if in_place else copy.deepcopy(model))
+    _check_finite(model)
+    base, options = Base(base_model(model)), {}
+    with scratch_beside(folder / "model" if folder.exists() else folder) as staged:
+        staged.mkdir()
+        unpack_tokenizer(training.get("tokenizer_files") or pack_tokenizer(base.tokenizer(), {}), staged)
+        base.copy_processor(staged)
+        if base.model is model:
+            published = base.around_model()
+            unread = base.unread_weights(published)
+            published.save_pretrained(staged, **{"state_dict": published.state_dict() | unread} if unread else {})
+        else:
+            save_adapters(model, base, staged)
+            options = {name: value for name, value in base.changed_settings().items() if name != "vocab_size"}
+        _save_stop_tokens(model, training.get("stop_token_ids", ()), staged)
+        note = {"version": EXPORT_VERSION, "run": training["id"], "model_options": plain(options)}
+        (staged / NOTE).write_text(json.dumps(note, indent=2))
+        _move_in(staged, folder)
+    needed = (
+        f"\n  The adapters need their base with other {', '.join(options)}: load_pretrained reads that from {NOTE}."
+    )
+    return needed if options else ""
 
 
-def _read_shards(folder: Path) -> dict[str, Tensor]:
-    sharded = importlib.import_module("torch.distributed.checkpoint")  # slow to import, and seldom needed
-    parts: dict[str, Any] = sharded.FileSystemReader(folder).read_metadata().state_dict_metadata
-    weights = {
-        key: torch.empty(part.size, dtype=part.properties.dtype)
-        for key, part in parts.items()
-        if key.startswith(("state_dict.", "model.")) and hasattr(part, "size")  # the second is FSDP1's name
-    }
-    sharded.load(weights, checkpoint_id=folder, no_dist=True)
-    return {key.partition(".")[2]: tensor for key, tensor in weights.items()}
+def _check_finite(model: nn.Module) -> None:
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and weight.element_size() > 1 and not weight.isfinite().all():
+            raise ValueError(f"{name} is not finite, so nothing is exported. Export a checkpoint from before that.")
 
 
-def _merged(model: Any) -> Any:
-    if getattr(model, "is_quantized", False):  # merging into 4 bits would round most of the adapters away
-        with tempfile.TemporaryDirectory() as adapters:
-            model.save_pretrained(adapters)
-            model = require("peft").PeftModel.from_pretrained(model.unload().dequantize(), adapters)
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if any(hasattr(layer, name) for layer in (head, embedding) for name in ("base_layer", "modules_to_save")):
-        # One of the two was trained apart from its tied twin.
-        if hasattr(head, "base_layer") or not hasattr(head, "modules_to_save"):
-            layer = getattr(head, "base_layer", head)
-            layer.weight = nn.Parameter(layer.weight.detach().clone())
-        model.config.tie_word_embeddings = False
-    return model.merge_and_unload()
+def _move_in(staged: Path, folder: Path) -> None:
+    names = {file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()}
+    for name in names:
+        flush_to_disk(staged / name)
+    if not folder.exists():
+        os.replace(staged, folder)
+        return
+    # The folder may hold other files of the user's, so it is not replaced whole.
+    present = {file.relative_to(folder).as_posix() for pattern in ("*", "*/*") for file in folder.glob(pattern)}
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(staged / name, folder / name)
+    for name in present - names if any(map(_MODEL_FILES.fullmatch, present)) else ():
+        if _MODEL_FILES.fullmatch(name) or _READ_BESIDE.fullmatch(name):
+            (folder / name).unlink()
 
 
 def _as_starcoder2(model: GPT) -> Any:
@@ -166,11 +168,3 @@ def _save_stop_tokens(model: Any, stop_token_ids: Sequence[int], folder: Path) -
         config.eos_token_id = list(dict.fromkeys([*stop_token_ids, *own]))
     # Its save_pretrained would refuse flags that some published models have, and so lose the adapters.
     config.to_json_file(folder / "generation_config.json")
-
-
-def _save_tokenizer(tokenizer: Any, stop_token_ids: Sequence[int], folder: Path) -> None:
-    if isinstance(tokenizer, require("tokenizers").Tokenizer):
-        end = tokenizer.id_to_token(stop_token_ids[0]) if stop_token_ids else None
-        tokenizer = require("transformers").PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end)
-    if hasattr(tokenizer, "save_pretrained"):
-        tokenizer.save_pretrained(folder)

@@ -44,6 +44,13 @@ class GPT(nn.Module):
         if tie_embeddings:
             self.lm_head.weight = self.embedding.weight
 
+    def architecture(self) -> dict[str, int]:
+        """The arguments that made this model. A checkpoint records them, since the weights do not show them all."""
+        vocab_size, dim = self.embedding.num_embeddings, self.embedding.embedding_dim
+        tied = self.lm_head.weight is self.embedding.weight
+        sizes = {"vocab_size": vocab_size, "dim": dim, "layers": len(self.blocks), "heads": dim // self.head_dim}
+        return sizes | {"tie_embeddings": tied}
+
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
         """The logits of the next token at each position.
 

@@ -1,23 +1,24 @@
-"""Load a Hugging Face model by name, and save it after training."""
+"""Load a Hugging Face model by name."""
 
-import copy
+import hashlib
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lit_chunkce._validation import check_choice, check_integer
-from lit_chunkce.head.find import is_under_fsdp, unwrap
-from lit_chunkce.lightning.callbacks.summary import print_text
 from lit_chunkce.lightning.resuming.frozen_base import base_fingerprints, note_base
-from lit_chunkce.lightning.resuming.stopping import best_checkpoint, monitoring_saver
-from lit_chunkce.ops.sharding import is_dtensor
-from lit_chunkce.pretrained.export import check_export, model_weights, read_checkpoint, require, write_pretrained
-
-_WHERE_FILES_ARE = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
+from lit_chunkce.lightning.resuming.model_settings import ORIGIN, plain
+from lit_chunkce.lightning.resuming.saved_classes import without_privileges
+from lit_chunkce.model.hub_kernels import keep_hub_kernels
+from lit_chunkce.pretrained.base import Base, require
+from lit_chunkce.pretrained.export import NOTE, read_note
+from lit_chunkce.pretrained.options import complete_options, hub_options
+from lit_chunkce.pretrained.save import SavePretrained  # noqa: F401  (until __init__ imports it from there)
 
 
 def load_pretrained(
@@ -61,13 +62,14 @@ def load_pretrained(
         A transformers model, inside a ``PeftModel`` if it has adapters. Under ``torch.device("meta")`` it is built
         from its config alone.
     """
+    arguments = without_privileges(locals() | {"name": _absolute(name)})
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16", "auto"))
     check_integer("lora_rank", lora_rank, low=0)
     name = os.fspath(name)
     given = {"revision": revision, "attn_implementation": attn_implementation}
     options = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype), "trust_remote_code": trust_remote_code}
     options |= {key: value for key, value in given.items() if value is not None} | (model_options or {})
-    where = {key: options[key] for key in _WHERE_FILES_ARE if key in options}
+    where = hub_options(options)
     adapter = _adapter_config(name, where, lora_rank)
     if (modules_to_save or lora_options) and not lora_rank:
         raise ValueError("modules_to_save and lora_options belong to new adapters. Give lora_rank too.")
@@ -78,15 +80,22 @@ def load_pretrained(
     base_name = name if adapter is None else adapter.base_model_name_or_path
     if adapter is not None:  # those two say where the adapter is, not its base
         options = {key: value for key, value in options.items() if key != "subfolder"} | {"revision": adapter.revision}
-    model, not_read = _load_base(base_name, options)
+        with suppress(OSError):  # only our exports have this file
+            note = read_note(Path(require("transformers").utils.cached_file(name, NOTE, **where)))
+            options = without_privileges(note["model_options"]) | options
+    model, missing, unread = _load_base(base_name, options)
+    noted = {"arguments": arguments, "base": _absolute(base_name), "sample": _sample(model, missing), "unread": unread}
+    vars(model).update({ORIGIN: plain(noted), "hub_options": hub_options(options)})
     if load_in_4bit and "quantization_config" not in (model_options or {}):
         for layer in model.modules():
             if hasattr(layer, "compute_dtype"):
                 layer.register_forward_pre_hook(compute_in_autocast_dtype)
+    if options.get("use_kernels"):
+        keep_hub_kernels(model)
     if gradient_checkpointing:
         model.activation_checkpointing_enable()
     if peft is not None:
-        fingerprints = base_fingerprints(model, not_read)
+        fingerprints = base_fingerprints(model, missing)
         if adapter is None:
             config = {
                 "task_type": "CAUSAL_LM", "r": lora_rank, "lora_alpha": lora_alpha or 2 * lora_rank,
@@ -94,13 +103,17 @@ def load_pretrained(
                 "fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in model.modules()),
             }  # fmt: skip
             model = peft.get_peft_model(model, peft.LoraConfig(**config | (lora_options or {})), revision=revision)
-            if os.path.isdir(name):  # so that the saved adapter opens from any working folder
-                model.active_peft_config.base_model_name_or_path = os.path.abspath(name)
+            model.active_peft_config.base_model_name_or_path = _absolute(name)  # the adapter opens from any folder
         else:
-            model, where = _with_saved_adapter(model, name, adapter, where, options)
+            model, where = _with_saved_adapter(model, name, adapter, where)
+        _refuse_frozen_noise(model.get_base_model(), missing, base_name)
         note_base(model, base_name, fingerprints)
     model.tokenizer_options = where  # the data module loads the tokenizer by the model's name
     return model.train()  # type: ignore[no-any-return]
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(name) if os.path.isdir(name) else os.fspath(name)
 
 
 def _adapter_config(name: str, where: dict[str, Any], lora_rank: int) -> Any:
@@ -138,97 +151,57 @@ def compute_in_autocast_dtype(layer: Any, inputs: tuple[Tensor, ...]) -> None:
     layer.compute_dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs[0].dtype
 
 
-def _without_hub_kernels(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """``options``, so that transformers fetches no kernel that they do not ask for."""
-    where = {key: options[key] for key in _WHERE_FILES_ARE if key in options}
-    stored, _ = require("transformers").PreTrainedConfig.get_config_dict(name, **where)
-    defaults: dict[str, Any] = {"use_kernels": "kernel_config" in options}
-    for key in ("attn_implementation", "experts_implementation"):  # a model's config may name a hub repository here
-        if stored.get(key) not in (None, "eager", "sdpa", "flex_attention", "grouped_mm", "batched_mm"):
-            defaults[key] = None
-    return defaults | options
-
-
-def _load_base(name: str, options: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that its files did not give."""
-    transformers, options = require("transformers"), _without_hub_kernels(name, options)
+def _load_base(name: str, options: dict[str, Any]) -> tuple[Any, list[str], list[str]]:
+    """The model, the names of the weights that its files did not give, and of those in them that it did not take."""
+    transformers, options = require("transformers"), complete_options(name, options)
     if torch.get_default_device().type == "meta":
         for key in ("quantization_config", "device_map", "use_kernels"):
             options.pop(key, None)
         dtype, remote = options.pop("dtype"), options["trust_remote_code"]
         config = transformers.AutoConfig.from_pretrained(name, **options)
         dtype = config.dtype if dtype == "auto" else dtype
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=remote), []
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=remote), [], []
     model, report = transformers.AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
-    return model, [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+    missing = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+    return model, missing, sorted(report["unexpected_keys"])
 
 
-def _with_saved_adapter(
-    base: Any, name: str, config: Any, where: dict[str, Any], base_options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+def _sample(model: nn.Module, missing: list[str]) -> str:
+    """A hash of the start of each weight that was read. It tells one base from another, and reads little."""
+    weights = [weight for name, weight in model.named_parameters() if name not in missing and not weight.is_meta]
+    starts = (weight.data.flatten()[:64].float().cpu().numpy().tobytes() for weight in weights)
+    return hashlib.sha256(b"".join(starts)).hexdigest()
+
+
+def _refuse_frozen_noise(base: nn.Module, missing: list[str], name: str) -> None:
+    """A weight that the files lack is random, and adapters beside it would leave it so."""
+    trained = {
+        re.sub(r"\.(base_layer|modules_to_save\.[^.]+)", "", key)
+        for key, weight in base.named_parameters(remove_duplicate=False)
+        if weight.requires_grad
+    }
+    buffers = {key for key, _ in base.named_buffers()}
+    if frozen := sorted(set(missing) - trained - buffers):
+        raise ValueError(
+            f"{name} lacks {', '.join(frozen[:5])}, which would stay random and frozen beside LoRA adapters. Use a "
+            f"base that has it, or train it too with modules_to_save={[frozen[0].rpartition('.')[0]]}."
+        )
+
+
+def _with_saved_adapter(base: Any, name: str, config: Any, where: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model, and where its tokenizer is: with the adapter if one was saved there, or else with the base."""
     peft, transformers = require("peft"), require("transformers")
     if base.device.type == "meta":
         config.inference_mode = False
         model = peft.get_peft_model(base, config)
     else:
-        model = peft.PeftModel.from_pretrained(base, name, config=config, is_trainable=True, **where)
+        own, published = Base(base).prefixes()
+        renamed = {"key_mapping": {f"^{re.escape(published)}": own}} if own != published else {}
+        model = peft.PeftModel.from_pretrained(base, name, config=config, is_trainable=True, **renamed, **where)
     folder = Path(name, where.get("subfolder", ""))
     if (folder / "generation_config.json").is_file():
         base.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if not (folder / "tokenizer_config.json").is_file():
-        return model, {key: base_options[key] for key in _WHERE_FILES_ARE if base_options.get(key) is not None}
+        return model, base.hub_options
     model.name_or_path = name
     return model, where
-
-
-class SavePretrained(Callback):
-    """When training ends, writes a folder that ``from_pretrained`` opens, with the data module's tokenizer.
-
-    Args:
-        directory: By default ``pretrained`` in the run's log folder.
-        merge_lora: Fold LoRA adapters into the saved weights. False saves the adapters alone.
-        weights: "last", or "best" for the checkpoint that a ModelCheckpoint with a monitor has picked.
-
-    Example:
-        >>> from lightning.pytorch.callbacks import ModelCheckpoint
-        >>> callbacks = [ModelCheckpoint(monitor="val/loss"), SavePretrained("tuned", weights="best")]
-    """
-
-    weights = "last"
-
-    def __init__(
-        self, directory: str | Path | None = None, merge_lora: bool = True, weights: Literal["last", "best"] = "last"
-    ) -> None:
-        check_choice("weights", weights, ("last", "best"))
-        self.directory, self.merge_lora, self.weights = directory, merge_lora, weights
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        check_export(pl_module, self._directory(trainer), self.merge_lora, "SavePretrained")
-        if is_under_fsdp(pl_module) or any(map(is_dtensor, pl_module.parameters())):
-            raise ValueError("SavePretrained cannot save a sharded model. Run `lightning export` on a checkpoint.")
-        if self.weights == "best" and monitoring_saver(trainer) is None:
-            raise ValueError('SavePretrained(weights="best") needs a ModelCheckpoint with a monitor, such as val/loss.')
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        directory = self._directory(trainer)
-        if not trainer.is_global_zero:
-            return
-        model, best = unwrap(pl_module.get_submodule("model")), best_checkpoint(trainer)
-        which = f"the last weights, of step {trainer.global_step}"
-        if use_best := self.weights == "best" and best is not None:
-            assert best is not None
-            checkpoint, model = read_checkpoint(best.path), copy.deepcopy(model)  # the module keeps its own weights
-            model.load_state_dict(model_weights(pl_module, checkpoint))
-            which = f"the best weights, of step {checkpoint['global_step']} ({best.monitor} {best.score:.4g})"
-        elif self.weights == "best":
-            which += ", since no checkpoint has a score"
-        elif best is not None:
-            which += '. SavePretrained(weights="best") or `lightning export` gives those of the best checkpoint'
-        data = getattr(trainer, "datamodule", None)
-        tokenizer, stop_token_ids = getattr(data, "tokenizer", None), getattr(data, "stop_token_ids", [])
-        write_pretrained(model, directory, tokenizer, stop_token_ids, self.merge_lora, in_place=use_best)
-        print_text(f"Model: {directory}\n  It holds {which}.")
-
-    def _directory(self, trainer: Trainer) -> Path:
-        return Path(self.directory or Path(trainer.log_dir or ".") / "pretrained")

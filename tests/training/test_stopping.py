@@ -22,7 +22,7 @@ from benchmarks import stop_sweep as sweep
 from lit_chunkce import GPT, ChunkedLMModule, ParallelGPTModule
 from lit_chunkce.data.sampling import outlive_stop_signals
 from lit_chunkce.lightning.resuming.stopping import RecentCheckpoint
-from lit_chunkce.pretrained.export import read_checkpoint
+from lit_chunkce.pretrained.checkpoint import read_checkpoint
 from tests.toys import Plain, loader, make_batch, trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and process groups")

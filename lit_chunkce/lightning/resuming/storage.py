@@ -25,7 +25,6 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from lit_chunkce import _files
 from lit_chunkce._files import flush_to_disk, last_whole
-from lit_chunkce._files import scratch_beside as staging  # noqa: F401
 from lit_chunkce.lightning.callbacks.position import from_all_ranks
 from lit_chunkce.lightning.optimizer import CompensatedAdamW
 from lit_chunkce.lightning.patches import when_run_ends, wrap
