@@ -76,7 +76,7 @@ def test_labels_that_are_shifted_already(make):
     module, tokens = make(), torch.randint(VOCAB, (2, 11))
     module.chunked_loss(make_batch(13))
     module.chunked_loss({"input_ids": tokens[:, :-1], "shift_labels": tokens[:, 1:]})
-    with pytest.raises(ValueError, match="token after next.*'shift_labels'"):
+    with pytest.raises(ValueError, match=r"token after next.*'shift_labels'"):
         module.chunked_loss({"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]})
 
 
@@ -119,7 +119,7 @@ def test_a_models_own_targets_that_are_not_named():
             return logits, None if targets is None else F.cross_entropy(logits.mT, targets) + self.mix.weight.sum()
 
     model, ids = lc.chunk_head(Routed()), make_batch()["input_ids"]
-    with pytest.raises(lc.UnsupportedModelError, match="own loss.*left out.*label_argument='targets'"):
+    with pytest.raises(lc.UnsupportedModelError, match=r"own loss.*left out.*label_argument='targets'"):
         model(ids, labels=ids)
     assert_close(model(ids, labels=ids, targets=None).loss, causal_loss(Plain.forward(model, ids), ids))
     with pytest.warns(UserWarning, match="whole logits are built.*label_argument='targets'"):
