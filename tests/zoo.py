@@ -40,7 +40,7 @@ class Part(nn.Module):
         self.router = nn.Parameter(torch.zeros(width, EXPERTS))
         self.experts = nn.Parameter(torch.randn(EXPERTS, width, width) / width**0.5)
         self.batch_norm = nn.BatchNorm1d(width)
-        self.calls = nn.Buffer(torch.zeros(()))
+        self.calls, self.generator = nn.Buffer(torch.zeros(())), random.Random(0)
 
     def forward(self, x):
         return self.down(globals()[self.name](self, self.up(x).tanh()))
@@ -222,6 +222,22 @@ def scaled_when_long(self, x):
 
 
 @part("length")
+def between_two_lengths(self, x):
+    return x * 2 if FAR < x.shape[1] <= 2 * LONG else x
+
+
+@part("length")
+def after_two_comparisons(self, x):
+    is_long, is_longer = x.shape[1] > FAR, x.shape[1] > 2 * FAR
+    return x * 2 if is_long and is_longer else x
+
+
+@part("length")
+def other_weight_when_long(self, x):
+    return x * (self.up.bias if x.shape[1] > FAR else self.down.bias)
+
+
+@part("length")
 def scaled_by_length(self, x):
     return x * max(1.0, math.log(x.shape[1], FAR))
 
@@ -233,7 +249,7 @@ def divided_by_length(self, x):
 
 @part("value")
 def rescaled_when_large(self, x):
-    return x / 2 if x.abs().max() > 0.99 else x
+    return x / 2 if x.abs().max() > 0.9 else x
 
 
 @part("value")
@@ -269,6 +285,21 @@ class _AddedLoss(torch.autograd.Function):
         return gradient, gradient.new_ones(())
 
 
+class _ClippedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        return weight.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-0.01, 0.01)
+
+
+@part("mixes")
+def clipped_weight_gradient(self, x):
+    return x * _ClippedGradient.apply(self.table[0])
+
+
 @part("mixes")
 def centered_gradient(self, x):
     return _CenteredGradient.apply(x)
@@ -292,7 +323,7 @@ def gradient_hook(self, x):
 @part("state")
 def counts_in_a_buffer(self, x):
     self.calls += 1
-    return x * self.calls
+    return x * self.calls.clone()
 
 
 @part("state")
@@ -316,6 +347,11 @@ def drops_rows(self, x):
 @part("random")
 def draws_in_python(self, x):
     return x * random.random()
+
+
+@part("random")
+def draws_from_its_own_generator(self, x):
+    return x * self.generator.random()
 
 
 # Mixtures of experts
@@ -432,13 +468,14 @@ class _Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x * x
+        ctx.mark_non_differentiable(signs := x > 0)
+        return x * x, signs
 
     @staticmethod
-    def backward(ctx, gradient):
+    def backward(ctx, gradient, _):
         return 2 * ctx.saved_tensors[0] * gradient
 
 
 @part()
 def own_derivative(self, x):
-    return _Square.apply(x)
+    return _Square.apply(x)[0] * _Square.apply(self.up.bias)[0]

@@ -191,7 +191,9 @@ class ChunkedPart(BackbonePatch):
         return verdict
 
     def _analysed(self, parts: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
-        given = [(x.ndim, x.shape[-1]) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
+        given = [
+            (x.ndim, x.shape[-1], x.dtype, x.device) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())
+        ]
         settings = settings_of(parts), *given, *kwargs
         if settings not in self.known:
             if len(self.known) >= _MOST_ANALYSES:

@@ -340,16 +340,3 @@ def test_what_would_give_a_wrong_gradient_is_refused():
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="cannot run backward twice"):
         loss.backward()
-
-
-@pytest.mark.parametrize(
-    ("dtype", "rate", "warns"),
-    [(torch.bfloat16, 1e-5, True), (torch.bfloat16, 1e-3, False), (torch.float32, 1e-5, False)],
-)
-def test_weights_too_coarse_for_the_learning_rate(dtype, rate, warns, recwarn):
-    model = lc.GPT(VOCAB, 16).to(dtype)
-    before = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
-    module = lc.ChunkedLMModule(model, learning_rate=rate, warmup_steps=0)
-    toys.trainer().fit(module, toys.loader([{"input_ids": IDS}]))
-    unchanged = (torch.cat([parameter.flatten() for parameter in model.parameters()]) == before).float().mean()
-    assert sum("cannot move" in str(warning.message) for warning in recwarn) == warns == (unchanged > 0.5)

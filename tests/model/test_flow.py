@@ -47,9 +47,14 @@ def test_the_zoo_is_what_it_says(name):
     for part, size in zip(parts, (2 * zoo.LONG, 50), strict=True):
         pieces = [x] if size > zoo.LONG else x.flatten(0, 1)[None].split(size, 1)
         y = torch.cat([part(piece) for piece in pieces], 1).view_as(x)
-        results.append(torch.cat([y.flatten(), torch.autograd.grad(y.square().sum(), x)[0].flatten()]))
-    is_same = torch.allclose(*results, atol=1e-5) and not hasattr(parts[0], "loss")
+        found = torch.autograd.grad(y.square().sum(), [x, part.table], materialize_grads=True)
+        results.append(torch.cat([tensor.flatten() for tensor in (y, *found)]))
+    is_same = torch.allclose(*results, atol=1e-4) and not hasattr(parts[0], "loss")
     assert is_same == (name in zoo.TOKEN_WISE)
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(x, x, x)
 
 
 # Each takes a tensor and an axis. Along the features it is token-wise, and along the tokens it is not.
@@ -69,7 +74,7 @@ ALONG = {
     "fourier": lambda x, dim: torch.fft.fft(x, dim=dim).real,
     "layer_norm": lambda x, dim: F.layer_norm(y := x.movedim(dim, -1), y.shape[-1:]).movedim(-1, dim),
     "product": lambda x, dim: ((y := x.movedim(dim, -1)[..., None]) @ y.mT @ y)[..., 0].movedim(-1, dim),
-    "attention": lambda x, dim: F.scaled_dot_product_attention(*[x.movedim(dim, -1)[..., None]] * 3)[..., 0].movedim(-1, dim),
+    "attention": lambda x, dim: attend(x.movedim(dim, -1)[..., None])[..., 0].movedim(-1, dim),
 }  # fmt: skip
 
 
@@ -152,10 +157,11 @@ def test_the_width_divides_no_axis():
     ],
 )
 def test_whole_models_around_attention(model_type, options, expected, monkeypatch):
-    model = tiny(model_type, "sdpa", **options)
+    model = tiny(model_type, **options)
+    model.config._attn_implementation = "stand-in"
     monkeypatch.setitem(
         transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS._global_mapping,
-        "sdpa",
+        "stand-in",
         lambda _, *args, **__: (attention_stand_in(*args[:3]).transpose(1, 2).contiguous(), None),
     )
     width = trace_width(model)

@@ -6,7 +6,7 @@ start at zero, and for rows far longer than the one that is followed.
 - ``labels`` keeps, beside each tensor, the token that each of its elements belongs to.
 - ``rules`` and ``indexing`` say how each operator passes those on. An operator without a rule proves nothing.
 - ``lengths`` follows the number of tokens through Python's arithmetic and comparisons.
-- ``tracer`` applies all this to one call, and ``follow`` makes the calls.
+- ``operators`` and ``functions`` watch one call and feed a ``tracer``. ``follow`` makes the calls.
 """
 
 from lit_chunkce.model.flow.findings import Finding

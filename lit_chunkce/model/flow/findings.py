@@ -64,10 +64,9 @@ def _frames() -> Iterator[tuple[FrameType, str]]:
         frame = frame.f_back
 
 
-def running_code() -> tuple[str, str]:
-    """The innermost line that is the model's own, and its Python module."""
-    frame, library = next(found for found in _frames() if not found[1].startswith(_MACHINERY))
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}", library[:-1]
+def model_frame() -> FrameType:
+    """The innermost running frame that is the model's own."""
+    return next(frame for frame, library in _frames() if not library.startswith(_MACHINERY))
 
 
 def running_module(names: Mapping[int, str]) -> str:

@@ -1,29 +1,34 @@
 """``follow_tokens``: run a model in both modes, and down each branch on a length, and collect what reaches what."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import pickle
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce._compat.dispatch import custom_function, output_layouts
+from lit_chunkce._compat.dispatch import custom_function, dispatch_mode, output_layouts
 from lit_chunkce._untraced import untraced
 from lit_chunkce.model.flow.findings import Finding
+from lit_chunkce.model.flow.functions import FunctionWatcher
 from lit_chunkce.model.flow.labels import MOST_TOKENS, Labels, Owners, Record
 from lit_chunkce.model.flow.operation import tensors_in
+from lit_chunkce.model.flow.operators import follow_operator
 from lit_chunkce.model.flow.rules import WITHOUT_LAST
-from lit_chunkce.model.flow.tracer import WEIGHTS, Tracer
+from lit_chunkce.model.flow.tracer import GRADIENTS, WEIGHTS, Tracer
+from lit_chunkce.model.snapshot import Attributes
 from lit_chunkce.model.trial import trial
 
 Inputs = dict[Any, Any]
 _PRIMES = (23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83)
-_MOST_BRANCHES = 8
+_MOST_BRANCHES = 16
 
 
 def trace_width(model: nn.Module, *others: int) -> int:
@@ -71,9 +76,14 @@ def follow_tokens(
     owners = (numbers + 1).astype(np.uint8).reshape(shape)
     names = {id(module): name for name, module in model.named_modules()}
 
-    def run(training: bool, flipped: str = "") -> Tracer:
+    def run(training: bool, flipped: Collection[Hashable]) -> Tracer:
         tracer = Tracer(Labels(None if by_rows else shape[1]), names, owners.size, shortest, flipped)
-        with torch.inference_mode(False), torch.set_grad_enabled(gradients), trial(model, training=training):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(gradients),
+            trial(model, training=training),
+            _eagerly(),
+        ):
             try:
                 with _reporting_effects(tracer, model):
                     _follow_call(tracer, function, inputs, owners)
@@ -84,23 +94,44 @@ def follow_tokens(
         return tracer
 
     found: dict[Finding, None] = {}
-    judged: set[str] = set()
     for training in (True, False):
-        tracer = run(training)
-        for code, (finding, steps) in tracer.branches.items():
-            if code not in judged and (len(judged) >= _MOST_BRANCHES or _differs(tracer, run(training, code), steps)):
-                tracer.report("python", finding)
-            judged.add(code)
-        order = tracer.order
-        found |= dict.fromkeys(sorted(tracer.found, key=lambda f: order.get((f.kind, f.what, f.code), len(order))))
+        tracer = run(training, ())
+        _judge_branches(tracer, functools.partial(run, training), found)
+        found |= dict.fromkeys(tracer.in_order())
     return list(found)
 
 
-def _differs(taken: Tracer, other: Tracer, steps: int) -> bool:
-    """Whether the other side of a branch computes something else. One that raises an error at once only guards."""
-    if len(other.steps) == steps and any(finding.kind == "fails" for finding in other.found):
-        return False
-    return other.steps != taken.steps or other.found.keys() != taken.found.keys()
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """Nothing is compiled for the short rows, and autocast's copies of the weights pass neither in nor out."""
+    torch.clear_autocast_cache()
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def _following(tracer: Tracer) -> Iterator[None]:
+    with tracer.running(), FunctionWatcher(tracer), dispatch_mode(functools.partial(follow_operator, tracer)):
+        yield
+
+
+def _judge_branches(taken: Tracer, run: Callable[[Collection[Hashable]], Tracer], known: Collection[Finding]) -> None:
+    """A comparison of a length does no harm if its other side raises an error at once, or computes the same."""
+    alike: set[Hashable] = set()  # they stay flipped, since one may matter only together with another
+    for index, (comparison, (finding, _)) in enumerate(taken.branches.items()):
+        if index < _MOST_BRANCHES and replace(finding, target="python") not in known:
+            other = run({*alike, comparison})
+            is_at_once = comparison in other.branches and other.branches[comparison][1] == len(other.steps)
+            if is_at_once and any(found.kind == "fails" for found in other.found):
+                continue
+            has_no_more = other.found.keys() <= taken.found.keys() and other.branches.keys() <= taken.branches.keys()
+            if has_no_more and other.steps == taken.steps:
+                alike.add(comparison)
+                continue
+        taken.report("python", finding)
 
 
 def _follow_call(tracer: Tracer, function: Callable[[Inputs], Any], inputs: Mapping[Any, Any], owners: Owners) -> None:
@@ -110,7 +141,7 @@ def _follow_call(tracer: Tracer, function: Callable[[Inputs], Any], inputs: Mapp
             given[name] = value.clone(memory_format=torch.contiguous_format)
             labels.add(given[name], Record(sources=frozenset({str(name)}), is_new=False))
             labels.set_owners(given[name], its)
-    with tracer.following():
+    with _following(tracer):
         returned = function(given)
     results, extras = returned if isinstance(returned, tuple) else (returned, None)
     tracer.report("result", *(finding for finding, was_enough in tracer.selections.items() if not was_enough))
@@ -155,27 +186,25 @@ def _of_gradients(tracer: Tracer, result: Tensor) -> Iterator[Finding]:
         function = custom_function(node)
         if function is None or function.__module__.startswith("torch."):
             continue
-        gradients, has_tokens = [], False
+        gradients = []
         for index, (shape, dtype) in enumerate(output_layouts(node)):
             owners, device = node.metadata.get((Labels, index), (None, result.device))
             gradients.append(gradient := torch.ones(shape, dtype=dtype, device=device))
-            tracer.labels.add(gradient, Record(sources=frozenset({"gradients"})))
+            tracer.labels.add(gradient, Record(sources=frozenset({GRADIENTS})))
             tracer.labels.set_owners(gradient, owners)
-            has_tokens |= owners is not None
-        if has_tokens:
-            with torch.no_grad(), tracer.following():
-                returned = node.apply(*gradients)
-            # A weight's gradient is a sum over the tokens, and has no token axis.
-            for gradient in filter(tracer.labels.has_tokens, tensors_in(returned)):
-                yield from tracer.labels.findings(gradient)
+        with torch.no_grad(), _following(tracer):
+            returned = node.apply(*gradients)
+        # A weight's gradient is a sum over the tokens, and has no token axis.
+        for gradient in filter(tracer.labels.has_tokens, tensors_in(returned)):
+            yield from tracer.labels.findings(gradient)
 
 
 @contextlib.contextmanager
 def _reporting_effects(tracer: Tracer, model: nn.Module) -> Iterator[None]:
     """What the call leaves behind: replaced attributes and buffers, tensors that it kept, and Python's draws."""
-    held, draws = _numbers_and_buffers(model), _python_random_state()
+    held, draws = _numbers_and_buffers(model), _python_random_state(model)
     yield
-    if _python_random_state() != draws:
+    if _python_random_state(model) != draws:
         tracer.report("python", Finding("random", "Python's or numpy's generator", ""))
     now = _numbers_and_buffers(model)
     for (module, name), value in held.items():
@@ -206,5 +235,6 @@ def _numbers_and_buffers(model: nn.Module) -> dict[tuple[str, str], Any]:
     }
 
 
-def _python_random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+def _python_random_state(model: nn.Module) -> bytes:
+    own = [state for _, state in Attributes(list(model.modules())).generators if not isinstance(state, Tensor)]
+    return pickle.dumps((random.getstate(), np.random.get_state(), own))

@@ -28,6 +28,7 @@ class Record:
         sources: The inputs that it derives from.
         is_new: The call made it.
         is_unwritten: It was allocated, and no operator has written to it.
+        step: The number of the operator that made it.
         owners: One for each ``unit`` bytes, or None if it holds no token's values.
     """
 
@@ -35,6 +36,7 @@ class Record:
     sources: frozenset[str] = frozenset()
     is_new: bool = True
     is_unwritten: bool = False
+    step: int = 0
     owners: Owners | None = None
     unit: int = 1
 

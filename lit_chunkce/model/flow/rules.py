@@ -58,6 +58,8 @@ OVERWRITES = _names("copy fill zero")
 # What a router does with its indices and counts. Anything else makes a finding of them.
 _KEEPS_BOOKKEEPING = _names("_to_copy clone copy repeat cat stack floor_divide div") | _BY_ROW
 _KEEPS_COUNTS = _names("sort nonzero cumsum constant_pad_nd remainder add sub eq ne sum any")
+_SUMS = _names("_to_copy clone copy add sub neg sum mean cat stack where masked_fill all_reduce wait_tensor")
+_SCALES = _names("mul div mm bmm addmm")
 
 
 def keeps_bookkeeping(op: Operation) -> bool:
@@ -66,6 +68,15 @@ def keeps_bookkeeping(op: Operation) -> bool:
     is_above_zero = op.name == "gt" and isinstance(other := op.args["other"], int) and other == 0
     is_from_range = any(finding.is_bookkeeping and finding.what == "arange" for finding in op.findings)
     return (op.name in _KEEPS_COUNTS or is_above_zero) and not is_from_range
+
+
+def is_linear(op: Operation, is_gradient: Callable[[Tensor], bool]) -> bool:
+    """A weight's gradient is a sum over tokens. It may be taken in pieces only if what follows it is linear."""
+    gradients = [tensor for tensor in op.inputs if is_gradient(tensor)]
+    is_scaled = (
+        op.name in _SCALES and len(gradients) == 1 and not (op.name == "div" and gradients[0] is not op.inputs[0])
+    )
+    return not gradients or is_scaled or op.name in _SUMS
 
 
 def view(op: Operation) -> None:
