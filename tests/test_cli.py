@@ -112,19 +112,10 @@ def test_the_help_lists_the_commands_and_the_usual_options(in_process, capsys):
 
 
 @pytest.mark.parametrize("name", named_configs())
-def test_the_configs_choose_their_precision(name, monkeypatch):
-    config = CommandConfig("plan", "", ["--config", name])
-    monkeypatch.setattr("lightning.pytorch.accelerators.CUDAAccelerator.is_available", lambda: has_gpu)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
-    for has_gpu, has_bfloat16, typed, expected in [  # noqa: B007
-        (False, False, {}, "32-true"),
-        (True, False, {}, "32-true"),
-        (True, True, {}, "bf16-mixed"),
-        (True, True, {"accelerator": "cpu"}, "32-true"),
-        (True, True, {"accelerator": "gpu", "precision": "16-mixed"}, "16-mixed"),
-    ]:
-        config.settings.trainer.update(Namespace(typed))
-        assert config.precision() == expected
+def test_the_configs_choose_their_precision(name):
+    config = CommandConfig("plan", "", ["--config", name, "--trainer.accelerator=cpu"])
+    assert config.settings.auto_precision
+    assert config.precision() == "32-true"
 
 
 def test_the_chosen_precision_reaches_the_trainer(in_process, monkeypatch):

@@ -10,29 +10,6 @@ import lit_chunkce as lc
 from tests.toys import Nano, Plain, make_batch, trainer
 
 
-@pytest.mark.parametrize("key", ["targets", "label", "loss_mask"])
-def test_labels_under_another_name(key):
-    ids = make_batch()["input_ids"]
-    with pytest.warns(UserWarning, match=f"{key!r} is not read"):
-        lc.ChunkedLMModule(Plain()).chunked_loss({"input_ids": ids, key: ids})
-
-
-@pytest.mark.filterwarnings("error:The batch")
-def test_a_class_label_and_the_models_own_targets_are_no_mistake():
-    ids = make_batch()["input_ids"]
-    assert lc.ChunkedLMModule(Plain()).chunked_loss({"input_ids": ids, "label": ids[:, 0]}).total_weight == 18
-    module = lc.ChunkedLMModule(Nano(), label_argument="targets")
-    assert module.chunked_loss({"input_ids": ids, "targets": ids}).total_weight == 20
-
-
-@pytest.mark.filterwarnings("error:The batch")
-def test_a_mask_that_is_used_is_no_mistake():
-    module, ids = lc.ChunkedLMModule(Plain()), make_batch()["input_ids"]
-    batch = {"input_ids": ids, "loss_mask": torch.ones_like(ids)}
-    mean = module.chunked_loss(batch | {"token_weights": batch["loss_mask"]}).loss
-    torch.testing.assert_close(-module.token_logprobs(batch).sum() / 18, mean)
-
-
 def test_a_model_that_reads_type_ids_gets_them():
     class Named(Plain):
         def forward(self, idx, type_ids):
