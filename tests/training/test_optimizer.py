@@ -1,15 +1,18 @@
 """The default optimizer and the schedules, as a Trainer runs them."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder
+from lightning.pytorch.tuner import Tuner
 from torch import nn
+from torch.optim import AdamW
 
 from lit_chunkce import GPT, ChunkedLMModule
 from lit_chunkce.lightning.clipping import gradient_norm
-from tests.toys import Plain, loader, make_batch, trainer
+from tests.toys import Plain, loader, make_batch, sgd, trainer
 
 
 def rates(batches=6, accumulate=1, **options):
@@ -70,3 +73,44 @@ def test_the_gradient_norm_counts_a_sparse_gradient():
     model(torch.tensor([1, 1, 2])).sum().backward()
     expected = torch.cat([parameter.grad.to_dense().flatten() for parameter in model.parameters()]).norm()
     torch.testing.assert_close(gradient_norm(optimizer), expected)
+
+
+def made(**options):
+    group = ChunkedLMModule(Plain(), **options).configure_optimizers()["optimizer"].param_groups[0]
+    return group["initial_lr"], group["weight_decay"], group.get("betas")
+
+
+def test_the_users_optimizer_gets_the_settings_that_were_given():
+    assert made(optimizer=AdamW) == (1e-3, 0.01, (0.9, 0.999))
+    assert made(optimizer=AdamW, learning_rate=3e-4)[0] == 3e-4
+    assert made(optimizer=AdamW, learning_rate=0.05, weight_decay=0.2, betas=[0.5, 0.6]) == (0.05, 0.2, (0.5, 0.6))
+    assert made(optimizer=sgd) == made(optimizer=sgd, learning_rate=0.5) == (0.5, 0, None)
+    assert made(optimizer=sgd, learning_rate=3e-4)[0] == 0.5  # as the saved configs of earlier releases have it
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": sgd, "learning_rate": 0.05}, "learning_rate=0.05.*SGD, was made with lr=0.5"),
+        ({"optimizer": partial(AdamW, lr=1e-3), "learning_rate": 0.05}, "was made with lr=0.001"),
+        ({"optimizer": sgd, "betas": (0.5, 0.6)}, "has no betas"),
+    ],
+)
+def test_a_setting_that_would_be_dropped_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        made(**options)
+
+
+@pytest.mark.parametrize(("optimizer", "as_callback"), [(AdamW, False), (sgd, False), (None, True)])
+def test_the_rate_that_the_tuner_finds_is_used(optimizer, as_callback):
+    torch.manual_seed(0)
+    seen, batches, search = [], loader([make_batch()] * 30), {"min_lr": 1e-3, "max_lr": 0.1}
+    module = ChunkedLMModule(Plain(), optimizer=optimizer, schedule="constant", warmup_steps=0)
+    note = LambdaCallback(on_before_optimizer_step=lambda _, __, made: seen.append(made.param_groups[0]["lr"]))
+    finders = [LearningRateFinder(num_training_steps=20, **search)] if as_callback else []
+    runner = trainer(callbacks=[note, *finders], max_steps=3)
+    if not as_callback:
+        Tuner(runner).lr_find(module, batches, num_training=20, **search)
+    runner.fit(module, batches)
+    assert module.learning_rate > 1e-3
+    assert seen == pytest.approx([module.learning_rate] * 3)
