@@ -21,8 +21,8 @@ _VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused")
 class CompensatedAdamW(AdamW):
     """torch's AdamW, with Kahan summation for bfloat16 weights, so that steps too small to move them still add up.
 
-    AdamW's update goes into a bfloat16 ``compensation`` beside each such weight. The weight takes from there what it
-    can hold, and the rest waits for the next step. That costs 2 bytes a weight. Other weights get torch's own step, and
+    AdamW's update goes into a ``compensation`` beside each such weight. The weight takes from there what it
+    can hold, and the rest waits for the next step. That costs 2 bytes a weight of a matrix. Other weights get torch's own step, and
     a state of torch's AdamW loads as it is. ``ChunkedLMModule`` uses this by itself.
 
     Args:
@@ -60,34 +60,38 @@ class CompensatedAdamW(AdamW):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            states = [self._state_of(weight, group) for weight in weights]
-            same_types = all(state["exp_avg_sq"].dtype == state["exp_avg"].dtype for state in states)
-            adamw(
-                [state.get("compensation", weight) for weight, state in zip(weights, states, strict=True)],
-                [weight.grad for weight in weights],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                [state["step"] for state in states],
-                foreach=group["foreach"] if same_types else False,
-                has_complex=any(weight.is_complex() for weight in weights),
-                amsgrad=False, maximize=False, beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"],
-                weight_decay=group["weight_decay"], eps=group["eps"],
-            )  # fmt: skip
-            for weight, state in zip(weights, states, strict=True):
-                if "compensation" in state:
-                    _move(weight, state["compensation"], float(group["lr"]) * group["weight_decay"])
+            mixed = {weight for weight in weights if _has_mixed_types(self._state_of(weight, group))}
+            self._update(group, [weight for weight in weights if weight not in mixed], group["foreach"])
+            self._update(group, [weight for weight in weights if weight in mixed], foreach=False)
         return loss
 
+    def _update(self, group: dict[str, Any], weights: list[Any], foreach: bool | None) -> None:
+        states = [self.state[weight] for weight in weights]
+        adamw(
+            [state.get("compensation", weight) for weight, state in zip(weights, states, strict=True)],
+            [weight.grad for weight in weights],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            [state["step"] for state in states],
+            foreach=foreach if weights else False, has_complex=any(weight.is_complex() for weight in weights),
+            amsgrad=False, maximize=False, beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"],
+            weight_decay=group["weight_decay"], eps=group["eps"],
+        )  # fmt: skip
+        for weight, state in zip(weights, states, strict=True):
+            if "compensation" in state:
+                _move(weight, state["compensation"], float(group["lr"]) * group["weight_decay"])
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch casts each moment to its weight's type, which would round those in float32."""
+        """torch casts the state to its weight's type, which would round what is in float32."""
         super().load_state_dict(state_dict)
         saved, own = (
             chain(*(g["params"] for g in groups)) for groups in (state_dict["param_groups"], self.param_groups)
         )
         for key, weight in zip(saved, own, strict=True):
-            if weight.dtype == torch.bfloat16 and key in state_dict["state"]:
-                self.state[weight]["exp_avg_sq"] = state_dict["state"][key]["exp_avg_sq"].to(weight.device)
+            for name, part in state_dict["state"].get(key, {}).items() if weight.dtype == torch.bfloat16 else ():
+                if name in ("exp_avg_sq", "compensation"):
+                    self.state[weight][name] = part.to(weight.device)
 
     def _state_of(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[weight]
@@ -96,10 +100,16 @@ class CompensatedAdamW(AdamW):
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
         if weight.dtype == torch.bfloat16 and self.compensates:
             if "compensation" not in state:
-                state["compensation"] = torch.zeros_like(weight)
+                # A norm's weights are near 1, where even a bfloat16 compensation is too coarse for a step of 1e-5.
+                state["compensation"] = torch.zeros_like(weight, dtype=torch.float32 if weight.ndim < 2 else None)
             # bfloat16 has steps of up to 0.8%, so a slower decay would be rounded away.
             state["exp_avg_sq"] = state["exp_avg_sq"].to(torch.float32 if group["betas"][1] > 0.98 else weight.dtype)
         return state
+
+
+def _has_mixed_types(state: dict[str, Tensor]) -> bool:
+    """torch's step over many tensors at once needs one type."""
+    return len({part.dtype for name, part in state.items() if name != "step"}) > 1
 
 
 def _move(weight: Tensor, compensation: Tensor, decay: float) -> None:

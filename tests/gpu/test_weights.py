@@ -15,10 +15,10 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("beta", [0.95, 0.999])
 def test_the_compensated_step_agrees_with_the_cpu_and_does_not_wait(beta):
-    gradients, found = torch.randn(20, 64).bfloat16(), []
+    gradients, found = torch.randn(20, 8, 8).bfloat16(), []
     for device in ("cpu", "cuda"):
         weights = [
-            torch.ones(64, device=device, dtype=dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float32)
+            torch.ones(8, 8, device=device, dtype=dtype).requires_grad_() for dtype in (torch.bfloat16, torch.float32)
         ]
         optimizer, moved = CompensatedAdamW(weights, betas=(0.9, beta)), gradients.to(device)
         with count_waits() as waits:

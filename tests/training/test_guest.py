@@ -138,7 +138,9 @@ def test_the_summary_names_early_stopping_and_shows_positions(capsys, caplog):
     with caplog.at_level(logging.INFO):
         runner.fit(ChunkedLMModule(Plain(), metrics=metrics), loader([make_batch()] * 5), loader([make_batch()]))
     lines = capsys.readouterr().out.splitlines()
-    assert any(line.startswith("Early stopping ended the run at step 2. Monitored metric val/loss") for line in lines)
+    assert any(
+        line.startswith("Early stopping ended the run at step 2. Monitored metric val/loss") for line in lines
+    ), lines
     assert "max_epochs" not in caplog.text
     start = next(index for index, line in enumerate(lines) if line.startswith("positions"))
     header, *rows = (line.split() for line in lines[start : start + 3])

@@ -66,20 +66,21 @@ def test_float16_weights_are_refused_before_training():
 
 
 @pytest.mark.parametrize(("beta", "decay"), [(0.95, 0), (0.95, 0.5), (0.999, 0)])
-def test_small_steps_add_up_as_in_float32(beta, decay):
+@pytest.mark.parametrize(("shape", "size"), [((512,), 1), ((16, 32), 0.1)], ids=["norm", "matrix"])
+def test_small_steps_add_up_as_in_float32(shape, size, beta, decay):
     torch.manual_seed(0)
-    start, direction = torch.randn(2, 512).bfloat16()
+    start, direction = (size * torch.randn(shape)).bfloat16(), torch.randn(shape)
     weights = [start.to(dtype, copy=True).requires_grad_() for dtype in (torch.float64, torch.bfloat16, torch.bfloat16)]
     kinds = zip((torch.optim.AdamW, CompensatedAdamW, torch.optim.AdamW), weights, strict=True)
     optimizers = [kind([weight], 1e-4, (0.9, beta), weight_decay=decay) for kind, weight in kinds]
     for step in range(600):
-        gradient = ((direction + torch.randn(512)) * 0.995**step).bfloat16()
+        gradient = ((direction + torch.randn(shape)) * 0.995**step).bfloat16()
         for weight, optimizer in zip(weights, optimizers, strict=True):
             weight.grad = gradient.to(weight.dtype)
             optimizer.step()
     exact, ours, plain = (weight.detach().double() - start for weight in weights)
     assert (ours + optimizers[1].state[weights[1]]["compensation"] - exact).norm() < 0.01 * exact.norm()
-    assert (plain - exact).norm() > 0.5 * exact.norm()
+    assert (plain - exact).norm() > 0.3 * exact.norm()
 
 
 def test_other_weights_get_torchs_own_step():
