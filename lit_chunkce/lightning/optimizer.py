@@ -21,9 +21,9 @@ _VARIANTS = ("amsgrad", "maximize", "capturable", "differentiable", "fused")
 class CompensatedAdamW(AdamW):
     """torch's AdamW, with Kahan summation for bfloat16 weights, so that steps too small to move them still add up.
 
-    AdamW's update goes into a ``compensation`` beside each such weight. The weight takes from there what it
-    can hold, and the rest waits for the next step. That costs 2 bytes a weight of a matrix. Other weights get torch's own step, and
-    a state of torch's AdamW loads as it is. ``ChunkedLMModule`` uses this by itself.
+    AdamW's update goes into a ``compensation`` beside each such weight. The weight takes from there what it can hold,
+    and the rest waits for the next step. That costs 2 bytes for each weight of a matrix. Other weights get torch's own
+    step, and a state of torch's AdamW loads as it is. ``ChunkedLMModule`` uses this by itself.
 
     Args:
         params: The parameters, or groups of them.

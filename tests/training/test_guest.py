@@ -134,12 +134,12 @@ def test_a_change_of_mode_is_announced_and_can_be_taken_back(caplog):
 def test_the_summary_names_early_stopping_and_shows_positions(capsys, caplog):
     metrics = [ByPosition(TokenAccuracy(), [4]), ByPosition(PerType(MeanLoss(), ["a", "b"]), [4])]
     stopper = EarlyStopping("val/loss", min_delta=100, patience=1)
-    runner = trainer(callbacks=[stopper, RunSummary()], val_check_interval=1)
+    runner = trainer(callbacks=[stopper, RunSummary()], val_check_interval=2)
     with caplog.at_level(logging.INFO):
         runner.fit(ChunkedLMModule(Plain(), metrics=metrics), loader([make_batch()] * 5), loader([make_batch()]))
     lines = capsys.readouterr().out.splitlines()
     assert any(
-        line.startswith("Early stopping ended the run at step 2. Monitored metric val/loss") for line in lines
+        line.startswith("Early stopping ended the run at step 4. Monitored metric val/loss") for line in lines
     ), lines
     assert "max_epochs" not in caplog.text
     start = next(index for index, line in enumerate(lines) if line.startswith("positions"))
