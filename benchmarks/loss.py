@@ -80,10 +80,10 @@ def run_case(case: Case, rounds: int, device: str = "cpu") -> str:
         halves = [tensor.detach().bfloat16().requires_grad_() for tensor in (hidden, weight)]
         runs["lit_chunkce, bf16"] = step(linear_cross_entropy, *halves, labels)
         runs["lit_chunkce, 16 MiB"] = step(functools.partial(linear_cross_entropy, memory_budget="16MiB"), *inputs)
-    others = peers.available(
-        device, (4096,) if device == "cuda" else (best_torch_chunk(inputs),) if case.all_peers else ()
-    )
-    runs |= {name: step(loss, *inputs) for name, loss in others.items() if case.all_peers or name == "plain"}
+    others = {"plain": peers.plain}
+    if case.all_peers:
+        others = peers.available(device, (4096 if device == "cuda" else best_torch_chunk(inputs),))
+    runs |= {name: step(loss, *inputs) for name, loss in others.items()}
     # Gradients, and for half precision their float32 sums, are no scratch.
     size = case.dtype.itemsize + (4 if case.dtype.itemsize < 4 else 0)
     gradient_bytes = sum(tensor.numel() * size for tensor in (hidden, weight) if tensor.requires_grad)

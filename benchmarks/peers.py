@@ -1,6 +1,5 @@
 """Other ways to get the same loss, and the bare matmuls that bound them all."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 
@@ -53,22 +52,39 @@ def available(device: str, chunk_sizes: tuple[int, ...]) -> dict[str, Loss]:
         for size in chunk_sizes:
             peers[f"F.linear_cross_entropy, chunk {size}"] = torch_chunked(batch_chunk_size=size)
     peers["torch.compile"] = torch.compile(plain, dynamic=False)
-    if device == "cuda":
-        with contextlib.suppress(ImportError):
-            from quack.linear_cross_entropy import chunked_linear_cross_entropy
-
-            # Its search for the best tiling would not fit the time limit of gpu_check.
-            peers["quack, not autotuned"] = functools.partial(chunked_linear_cross_entropy, tuned=False)
-        with contextlib.suppress(ImportError):
-            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-            liger = LigerFusedLinearCrossEntropyLoss()
-            peers["Liger"] = lambda hidden, weight, labels: liger(weight, hidden, labels)
-        with contextlib.suppress(ImportError):
-            from cut_cross_entropy import linear_cross_entropy
-
-            peers["Cut Cross-Entropy (filters small gradients)"] = linear_cross_entropy
+    for name, load in _GPU_PEERS.items() if device == "cuda" else ():
+        try:
+            peers[name] = load()
+        except Exception as error:  # a package that is built for another torch or Triton can fail in any way
+            print(f"Skipped {name}: {type(error).__name__}: {error}\n", flush=True)
     return peers
+
+
+def _liger() -> Loss:
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    liger = LigerFusedLinearCrossEntropyLoss()
+    return lambda hidden, weight, labels: liger(weight, hidden, labels)
+
+
+def _cut_cross_entropy() -> Loss:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy
+
+
+def _quack() -> Loss:
+    from quack.linear_cross_entropy import chunked_linear_cross_entropy
+
+    # Its search for the best tiling would not fit the time limit of gpu_check.
+    return functools.partial(chunked_linear_cross_entropy, tuned=False)
+
+
+_GPU_PEERS = {
+    "Liger": _liger,
+    "Cut Cross-Entropy (filters small gradients)": _cut_cross_entropy,
+    "quack, not autotuned": _quack,
+}
 
 
 def bare_matmuls(

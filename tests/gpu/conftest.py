@@ -21,3 +21,16 @@ def two_gpus(monkeypatch):
         pytest.skip("needs two GPUs")
     with torch.cuda.device(0):  # a Trainer leaves its own device current
         yield
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A folder with a pretrained model and real text. The token cache is in it too."""
+    pytest.importorskip("transformers")
+    from tests.gpu.runs import write_model_and_data
+
+    folder = tmp_path_factory.mktemp("files")
+    write_model_and_data(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIT_CHUNKCE_CACHE", str(folder / "cache"))
+        yield folder

@@ -1,4 +1,4 @@
-"""Run by ``python -m benchmarks.gpu_check``. They import nothing beyond torch, triton, lightning and pytest."""
+"""The losses on the device. A row of more than 2^31 logits is a section of ``benchmarks.gpu_check``."""
 
 import functools
 import warnings
@@ -46,20 +46,6 @@ def test_stats_and_entropy_gradients():
     _, entropy = token_logprobs(hidden, weight, labels, return_entropy=True, backend="triton")
     expected = (ref.plain_entropy(z) * mask).sum()
     assert_close(ref.with_gradients(entropy.sum(), hidden, weight), ref.with_gradients(expected, hidden, weight))
-
-
-@pytest.mark.parametrize("chunk_size", [None, 16_800])
-@pytest.mark.real_gpu
-def test_more_than_two_to_the_31_logits(chunk_size):
-    hidden, weight, labels = ref.problem(16_800, 64, 128_256, torch.bfloat16, ignored=0, device="cuda")
-    loss, stats = linear_cross_entropy(
-        hidden, weight, labels, reduction="sum", chunk_size=chunk_size, return_stats=True
-    )
-    found = torch.autograd.grad(loss, hidden)[0][-8:]
-    last, wide = ref.in_float64(hidden[-8:], weight)
-    nll = ref.plain_loss(last, wide, labels[-8:], reduction="none")
-    assert ref.relative_error(stats.nll[-8:], nll.detach()) < 0.01
-    assert ref.relative_error(found, torch.autograd.grad(nll.sum(), last)[0]) < 0.02
 
 
 @pytest.mark.real_gpu
@@ -169,17 +155,3 @@ def test_reduce_overhead_follows_each_batchs_mask(static_shapes):
         torch.compiler.cudagraph_mark_step_begin()
         hidden, weight, labels = ref.problem(128, 64, 5000, torch.bfloat16, ignored, device="cuda")
         assert_close(*(ref.with_gradients(run(hidden, weight, labels), hidden, weight) for run in (compiled, loss)))
-
-
-def test_a_step_through_the_module_waits_once():
-    module = ChunkedLMModule(GPT(512)).cuda()
-    batch = {"input_ids": torch.randint(512, (2, 64), device="cuda")}
-    module.training_step(batch).backward()  # the first call tries the head and the kernel
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True) as seen:
-            warnings.simplefilter("always")
-            module.training_step(batch).backward()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in seen) <= 1

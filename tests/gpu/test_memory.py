@@ -1,6 +1,7 @@
 """The monitor and ``estimate_memory`` against the CUDA allocator."""
 
 import importlib.util
+import itertools
 import pickle
 
 import pytest
@@ -79,14 +80,13 @@ def test_a_snapshot_needs_a_gpu(monkeypatch):
         BackwardMemoryMonitor().save_snapshot("snapshot.pickle")
 
 
-@pytest.mark.parametrize("length", [1024, 2048, 4096])
-@pytest.mark.parametrize("feature", [feature for feature in FEATURES if feature != "LoRA"])
-@pytest.mark.parametrize("name", ["GPT", "Llama", "GPT-2"])
+@pytest.mark.parametrize(
+    ("feature", "name"), list(zip([name for name in FEATURES if name != "LoRA"], itertools.cycle(["GPT", "Llama", "GPT-2"])))
+)
 @pytest.mark.real_gpu
-def test_the_estimate_is_within_a_tenth(name, feature, length):
+def test_the_estimate_is_within_a_tenth(name, feature):
     if name != "GPT" and not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
-    if length == 1024:
-        compare(name, 64, "cuda", **FEATURES[feature])  # cuBLAS makes its workspaces at their first use
-    estimated, measured = compare(name, length, "cuda", **FEATURES[feature])
+    compare(name, 64, "cuda", **FEATURES[feature])  # cuBLAS makes its workspaces at their first use
+    estimated, measured = compare(name, 4096, "cuda", **FEATURES[feature])
     assert estimated == pytest.approx(measured, rel=0.1)

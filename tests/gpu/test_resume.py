@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+pytest.importorskip("jsonargparse")
+pytest.importorskip("lit_chunkce.data")
+
 from benchmarks import stop_sweep as sweep
 from lit_chunkce.cli.config import CommandConfig
 

@@ -6,8 +6,8 @@ docs/gpu.md says what a pass on it shows. Run any module on it, from the reposit
     python -m tests.standin_cuda pytest tests/gpu
     python -m tests.standin_cuda lit_chunkce fit --config long_ctx --data.seq_len 64
 
-build.py compiles the device itself, from csrc/. runtime.py supplies ``torch.cuda``. attention.py and kernels.py
-emulate the operators that only CUDA has.
+build.py compiles the device itself, from csrc/. runtime.py supplies ``torch.cuda``. attention.py, kernels.py and
+collectives.py emulate the operators that only CUDA has.
 """
 
 import ctypes
@@ -40,9 +40,10 @@ def install():
     os.environ["TRITON_INTERPRET"] = "1"
     library = ctypes.CDLL(str(build()))
 
-    from tests.standin_cuda import attention, kernels, runtime
+    from tests.standin_cuda import attention, collectives, kernels, runtime
 
     runtime.install(library)
     kernels.install()
     attention.install()
+    collectives.install()
     machine.installed = True
