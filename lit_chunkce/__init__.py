@@ -42,6 +42,7 @@ from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.post_training import soft_cross_entropy, token_loss, top_logprobs
 from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
+from lit_chunkce.packing.document_attention import document_attention
 from lit_chunkce.pretrained.gpt import GPT
 from lit_chunkce.pretrained.load import SavePretrained, load_pretrained
 from lit_chunkce.pretrained.parallel import ParallelGPTModule
@@ -103,6 +104,7 @@ __all__ = [
     "chunk_head",
     "chunked_cross_entropy",
     "distillation_loss",
+    "document_attention",
     "estimate_memory",
     "global_mean_scales",
     "head_info",

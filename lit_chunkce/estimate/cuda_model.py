@@ -18,7 +18,6 @@ from torch.overrides import TorchFunctionMode
 from lit_chunkce.backbone import methods
 from lit_chunkce.estimate.ledger import Kind, Ledger
 from lit_chunkce.estimate.simulation import replaced
-from lit_chunkce.packing import attention
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
 _IN_FLOAT32 = {
@@ -43,12 +42,11 @@ def as_on_cuda(ledger: Ledger) -> Iterator[None]:
         return copy
 
     cuda = torch.device("cuda")
-    chunk, grouped = methods.smallest_chunk(cuda), attention.takes_grouped_queries(cuda)
+    chunk = methods.smallest_chunk(cuda)
     with (
         _CudaKernels(),
         replaced(methods, "smallest_chunk", lambda _: chunk),
         replaced(methods, "offloading", lambda _: saved_tensors_hooks(to_host, torch.empty_like)),
-        replaced(attention, "takes_grouped_queries", lambda _: grouped),
     ):
         yield
 

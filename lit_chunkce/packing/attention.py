@@ -1,34 +1,30 @@
 """Attention inside each document of packed rows, with no sequence × sequence array.
 
-On a recent NVIDIA GPU in half precision, that is one call of PyTorch's variable-length kernel. Elsewhere each run of
-equally long documents is one batch for ``scaled_dot_product_attention``.
+On a recent NVIDIA GPU in half precision, that is one call of PyTorch's variable-length flash kernel. Elsewhere each run
+of equally long documents is one batch for ``scaled_dot_product_attention``. What no fused kernel takes runs in tiles.
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
+from torch.backends import cuda
+from torch.utils.checkpoint import checkpoint
 
+from lit_chunkce._compat.flash_attention import flash_attention
 from lit_chunkce._untraced import untraced
+from lit_chunkce.ops.device_profile import planned_device
 
 
 @untraced  # the lengths change with every batch, and each change would compile again
 def attend_within_documents(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    lengths: Sequence[int],
-    *,
-    causal: bool = True,
-    scale: float | None = None,
-    dropout: float = 0.0,
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], *,
+    causal: bool = True, window: int | None = None, scale: float | None = None, dropout: float = 0.0,
+) -> Tensor:  # fmt: skip
     """Each token attends to its own document only.
 
     Args:
@@ -37,53 +33,99 @@ def attend_within_documents(
         value: As ``key``; its head_dim may differ.
         lengths: The documents' lengths, which add up to the tokens.
         causal: Whether a token sees only itself and those before it.
+        window: How many tokens a causal token sees, itself included. By default all.
         scale: Of the scores. By default 1 / sqrt(head_dim).
         dropout: On the attention weights.
 
     Returns:
         [tokens, heads, the head_dim of ``value``].
     """
-    if not dropout and has_varlen_kernel(query, value):
-        return variable_length_attention(query, key, value, lengths, (-1, 0 if causal else -1), scale)
-    if not takes_grouped_queries(query.device):
-        key, value = _for_each_head(query, key), _for_each_head(query, value)
+    is_varlen = has_varlen_kernel(query, value, dropout)
+    window = window if window is not None and window < max(lengths) else None
+    if is_varlen or not takes_grouped_queries(query.device):
+        key, value = (_for_each_head(query, x) for x in (key, value))
+    if is_varlen:
+        q, k, v = (_aligned(x.to(_kernel_dtype(query))) for x in (query, key, value))
+        offsets = cumulative_lengths(lengths, query.device)
+        return flash_attention(
+            q, k, v, offsets, max(lengths), causal=causal, window=window, scale=scale, dropout=dropout
+        )
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        with without_cudnn(q.device):
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, causal and mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+            )
+
+    def attend_tile(queries: range, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if not causal:
+            return attend(q, k, v)
+        keys = keys_in_band(queries, window)
+        k, v = (x[:, :, keys.start : keys.stop] for x in (k, v))
+        return attend(q, k, v, band(queries, keys, window, q.device))
+
     runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
     sizes = [length * count for length, count in runs]
     pieces = zip(runs, *(x.split(sizes) if len(runs) > 1 else [x] for x in (query, key, value)), strict=True)
     outputs = []
-    with without_cudnn(query.device):
-        for (length, count), *tensors in pieces:
-            q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in tensors)
-            attended = F.scaled_dot_product_attention(
-                q, k, v, dropout_p=dropout, is_causal=causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
-            outputs.append(attended.transpose(1, 2).flatten(0, 1))
+    for (length, count), *tensors in pieces:
+        q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in tensors)
+        is_fused = _has_fused_kernel(query, value, dropout) and (window is None or length <= window)
+        attended = attend(q, k, v) if is_fused else in_tiles(attend_tile, q, k, v)
+        outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return joined(outputs, 0)
+
+
+def has_varlen_kernel(query: Tensor, value: Tensor, dropout: float = 0.0) -> bool:
+    """Whether PyTorch's flash kernel takes these tensors, and the user has not turned it off."""
+    width = query.shape[-1]
+    fits = _kernel_dtype(query).itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 256
+    if not (fits and planned_device(query.device).type == "cuda" and cuda.flash_sdp_enabled()):
+        return False
+    if not query.is_cuda:  # a memory estimate for a GPU
+        return True
+    if torch.version.hip or not cuda.is_flash_attention_available():
+        return False
+    major, minor = torch.cuda.get_device_capability(query.device)
+    # The other cards have too little shared memory for the backward of some wide heads.
+    is_roomy = (major, minor) == (8, 0) or 9 <= major < 12
+    return 8 <= major <= 12 and (is_roomy or width <= 192 or (width > 224 and not dropout))
 
 
 def takes_grouped_queries(device: torch.device) -> bool:
     """A GPU's float32 kernel does not, and PyTorch would fall back to whole score matrices."""
-    return device.type == "cpu"
+    return planned_device(device).type == "cpu"
 
 
-def has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
-    """Whether PyTorch's flash kernel takes these tensors."""
-    if not query.is_cuda or torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
-        return False
-    width = query.shape[-1]
-    fits = _kernel_dtype(query).itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 192
-    return fits and torch.backends.cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(query.device)[0] >= 8
+def _has_fused_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
+    """Where it has none, ``scaled_dot_product_attention`` keeps a document's length × length scores."""
+    kind = planned_device(query.device).type
+    return kind in ("cuda", "xpu") or (kind != "mps" and not dropout and query.shape[-1] == value.shape[-1])
 
 
-def variable_length_attention(
-    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], window: tuple[int, int], scale: float | None
-) -> Tensor:
-    """``window`` is how many tokens to the left and to the right each one sees; -1 means all."""
-    dtype, offsets, longest = _kernel_dtype(query), cumulative_lengths(lengths, query.device), max(lengths)
-    q, k, v = (_for_each_head(query, x).to(dtype) for x in (query, key, value))
-    attended = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, window_size=window)
-    assert isinstance(attended, Tensor)
-    return attended
+def in_tiles(attend: Callable[[range, Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """``attend(places, queries, k, v)`` on a few queries at a time. All tensors are [batch, heads, length, dim]."""
+    tiles = tiles_of(q.shape[2], q.device)
+    if len(tiles) > 1 and torch.is_grad_enabled():  # the tiles' scores would add up to a square
+        attend = functools.partial(checkpoint, attend, use_reentrant=False)
+    parts = q.split(list(map(len, tiles)), 2)
+    return joined([attend(queries, part, k, v) for queries, part in zip(tiles, parts, strict=True)], 2)
+
+
+def tiles_of(length: int, device: torch.device) -> list[range]:
+    size = 256 if planned_device(device).type == "cpu" else 1024
+    return [range(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def keys_in_band(queries: range, window: int | None) -> range:
+    return range(0 if window is None else max(queries.start - window + 1, 0), queries.stop)
+
+
+def band(queries: range, keys: range, window: int | None, device: torch.device) -> Tensor:
+    """[1, 1, queries, keys]: True where a causal query sees a key."""
+    causal = torch.ones((1, 1, len(queries), len(keys)), dtype=torch.bool, device=device)
+    causal.tril_(queries.start - keys.start)
+    return causal if window is None else causal.triu_(queries.start - keys.start - window + 1)
 
 
 def cumulative_lengths(lengths: Sequence[int], device: torch.device) -> Tensor:
@@ -92,11 +134,21 @@ def cumulative_lengths(lengths: Sequence[int], device: torch.device) -> Tensor:
     return offsets.to(device, non_blocking=True)
 
 
-def without_cudnn(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """cuDNN's attention builds a plan for each new length, and documents come in every length."""
-    if device.type != "cuda":
-        return contextlib.nullcontext()
-    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+@contextlib.contextmanager
+def without_cudnn(device: torch.device) -> Iterator[None]:
+    """cuDNN's attention builds a plan for each new length, and documents come in every length.
+
+    No back end is turned on, and cuDNN stays if the user has left no other fused one.
+    """
+    has_other = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+    turns_off = device.type == "cuda" and cuda.cudnn_sdp_enabled() and has_other
+    try:
+        if turns_off:
+            cuda.enable_cudnn_sdp(False)
+        yield
+    finally:
+        if turns_off:
+            cuda.enable_cudnn_sdp(True)
 
 
 def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
@@ -105,8 +157,16 @@ def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def _kernel_dtype(query: Tensor) -> torch.dtype:
+    """The dtype that ``scaled_dot_product_attention`` would compute in. Autocast leaves float64 alone."""
     kind = query.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+    is_cast = torch.is_autocast_enabled(kind) and query.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if is_cast else query.dtype
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """The flash kernel reads each head in pieces of 16 bytes."""
+    is_aligned = x.stride(-1) == 1 and all(step % 8 == 0 for step in (x.storage_offset(), *x.stride()[:-1]))
+    return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
 def _for_each_head(query: Tensor, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 
@@ -11,18 +11,21 @@ class Shared:
 
     def __init__(self, context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._context, self._users = context, 0
-        self._lock, self._stack = threading.Lock(), contextlib.ExitStack()
+        self._lock = threading.RLock()  # the garbage collector may make a user leave at any moment
+        self._stack = contextlib.ExitStack()
 
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
-                self._stack.enter_context(self._context())
             self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._stack.close()
+            if self._users == 1:
+                try:
+                    self._stack.enter_context(self._context())
+                except BaseException:
+                    self._users -= 1
+                    raise
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()

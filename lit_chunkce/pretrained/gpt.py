@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_chunkce._validation import check_integer
-from lit_chunkce.head.labels import document_starts
-from lit_chunkce.packing.attention import attend_within_documents
+from lit_chunkce.packing.document_attention import document_attention
 
 
 class GPT(nn.Module):
@@ -62,16 +61,13 @@ class GPT(nn.Module):
         Returns:
             [batch, sequence, vocabulary].
         """
-        length = input_ids.shape[1]
-        rates = 10_000 ** -torch.linspace(0, 1, self.head_dim // 2, device=input_ids.device, dtype=torch.float32)
-        angles = torch.arange(length, device=input_ids.device, dtype=torch.float32)[:, None] * rates
-        documents = None
-        if position_ids is not None:
-            starts = document_starts(position_ids, 2).expand_as(input_ids).flatten().nonzero()[:, 0]
-            documents = torch.diff(starts, append=starts.new_tensor([input_ids.numel()])).tolist()
+        device = input_ids.device
+        positions = torch.arange(input_ids.shape[1], device=device) if position_ids is None else position_ids
+        rates = 10_000 ** -torch.linspace(0, 1, self.head_dim // 2, device=device, dtype=torch.float32)
+        angles = positions[..., None, None] * rates  # [..., sequence, 1, head_dim / 2]
         hidden = self.embedding(input_ids)
         for block in self.blocks:
-            hidden = block(hidden, angles, documents)
+            hidden = block(hidden, angles, position_ids)
         return self.lm_head(self.norm(hidden))  # type: ignore[no-any-return]
 
 
@@ -85,28 +81,23 @@ class Block(nn.Module):
         self.query, self.key, self.value, self.out = (nn.Linear(dim, dim, bias=False) for _ in range(4))
         self.up, self.down = nn.Linear(dim, 4 * dim, bias=False), nn.Linear(4 * dim, dim, bias=False)
 
-    def forward(self, hidden: Tensor, angles: Tensor, documents: list[int] | None) -> Tensor:
-        hidden = hidden + self._attend(self.attention_norm(hidden), angles, documents)
+    def forward(self, hidden: Tensor, angles: Tensor, position_ids: Tensor | None) -> Tensor:
+        hidden = hidden + self._attend(self.attention_norm(hidden), angles, position_ids)
         return hidden + self.feed_forward(hidden)
 
     def feed_forward(self, hidden: Tensor) -> Tensor:
         return self.down(F.gelu(self.up(self.mlp_norm(hidden))))  # type: ignore[no-any-return]
 
-    def _attend(self, normed: Tensor, angles: Tensor, documents: list[int] | None) -> Tensor:
+    def _attend(self, normed: Tensor, angles: Tensor, position_ids: Tensor | None) -> Tensor:
         # [batch, sequence, heads, head_dim]; under tensor parallelism, this rank's heads
         q, k, v = (layer(normed).unflatten(-1, (-1, self.head_dim)) for layer in (self.query, self.key, self.value))
-        tensors = (_rotate(q, angles), _rotate(k, angles), v)
-        if documents is None:
-            q, k, v = (x.transpose(1, 2) for x in tensors)
-            attended = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
-        else:
-            q, k, v = (x.flatten(0, 1) for x in tensors)
-            attended = attend_within_documents(q, k, v, documents)
+        q, k, v = (x.transpose(1, 2) for x in (_rotate(q, angles), _rotate(k, angles), v))
+        attended = document_attention(q, k, v, position_ids).transpose(1, 2)
         return self.out(attended.reshape(*normed.shape[:2], -1))  # type: ignore[no-any-return]
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotary embedding. Only distances matter, so a packed document needs no positions of its own."""
+    """Rotary embedding."""
     first, second = x.chunk(2, -1)
-    cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+    cos, sin = angles.cos(), angles.sin()
     return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)

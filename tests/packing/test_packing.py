@@ -3,7 +3,6 @@
 import copy
 import threading
 import warnings
-from itertools import pairwise
 
 import pytest
 import torch
@@ -14,9 +13,10 @@ from torch.testing import assert_close
 import lit_chunkce as lc
 from benchmarks import packed_architectures
 from benchmarks.measure import peak_bytes
-from lit_chunkce.documents import Documents, find_documents
-from lit_chunkce.packing import attention
-from lit_chunkce.packing.apart import Groups
+from lit_chunkce.documents import Documents
+from lit_chunkce.packing.plan import Observer, Plan
+from lit_chunkce.packing.running import Step
+from lit_chunkce.packing.split import Groups
 from tests import toys
 from tests.backbone.models import ROWS, VOCAB, LitGPT, Sizes, documents, logits_of, loss_alone, packed, tiny
 from tests.toys import gradients
@@ -158,8 +158,8 @@ def varlen_reference(q, k, v, offsets, window=-1, scale=None):
     return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True).transpose(0, 1)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral"])
-def test_flash_attention_gets_its_lengths_at_batch_size_two(model_type, monkeypatch):
+@pytest.mark.parametrize(("model_type", "version"), [("llama", 2), ("mistral", 2), ("llama", 3), ("mistral", 4)])
+def test_flash_attention_gets_its_lengths_at_batch_size_two(model_type, version, monkeypatch):
     from transformers import modeling_flash_attention_utils as flash
 
     seen = []
@@ -180,29 +180,9 @@ def test_flash_attention_gets_its_lengths_at_batch_size_two(model_type, monkeypa
     monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *_, **__: kernels)
     model = tiny(model_type)
     plain = copy.deepcopy(model)
-    model.config._attn_implementation = "flash_attention_2"
+    model.config._attn_implementation = f"flash_attention_{version}"
     assert check_against_alone(model, plain=plain) == 0
     assert seen[-1] == ([0, 9, 12, 26, 31, 42, 52], 14)
-
-
-@pytest.mark.parametrize("make", [lambda: tiny("llama"), lambda: tiny("mistral"), lambda: lc.GPT(VOCAB, 16)])
-def test_pytorchs_variable_length_kernel_is_called_once_a_layer(make, monkeypatch):
-    seen = []
-
-    def varlen_attn(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size):
-        assert (cu_seq_q.dtype, k.shape, window_size[1]) == (torch.int32, q.shape, 0)
-        seen.append(max_q)
-        parts = [slice(*bounds) for bounds in pairwise(cu_seq_q.tolist())]
-        return torch.cat([varlen_reference(q[p], k[p], v[p], torch.tensor([0]), window_size[0], scale) for p in parts])
-
-    model, batch = make(), packed()
-    expected = gradients(model, loss_alone(model, documents(batch)))
-    monkeypatch.setattr(attention, "has_varlen_kernel", lambda *_: True)
-    monkeypatch.setattr(attention, "varlen_attn", varlen_attn)
-    assert_close(gradients(model, packed_loss(model, batch)), expected, **CLOSE)
-    seen.clear()
-    packed_loss(model, batch)
-    assert seen == [14, 14]
 
 
 def test_flex_attention_gets_a_block_mask_of_the_documents(monkeypatch):
@@ -215,12 +195,6 @@ def test_flex_attention_gets_a_block_mask_of_the_documents(monkeypatch):
     monkeypatch.setitem(functions._global_mapping, "flex_attention", functions["sdpa"])
     model.config._attn_implementation = "flex_attention"
     assert check_against_alone(model, plain=plain) == 0
-
-
-def test_cudnn_is_off_for_documents_on_a_gpu():
-    with attention.without_cudnn(torch.device("cuda")):
-        assert not torch.backends.cuda.cudnn_sdp_enabled()
-    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 class Nano(LitGPT):
@@ -287,7 +261,7 @@ def test_a_model_with_noise_runs_apart():
 
 
 class OwnMask(toys.Plain):
-    """Right as it is, but it has a router and a loss of its own, so it could not run apart."""
+    """Right as it is, but only its author can know that."""
 
     def forward(self, idx, position_ids=None, targets=None):
         number = torch.zeros_like(idx) if position_ids is None else (position_ids == 0).cumsum(1)
@@ -296,21 +270,11 @@ class OwnMask(toys.Plain):
         return logits if targets is None else (logits, F.cross_entropy(logits.flatten(0, 1), targets.flatten()))
 
 
-def test_a_model_with_a_mask_and_a_loss_of_its_own_keeps_its_rows():
+@pytest.mark.parametrize(("isolation", "splits"), [("auto", 1), ("model", 0)])
+def test_a_model_with_a_mask_of_its_own_keeps_its_rows_if_its_author_says_so(isolation, splits):
     model = OwnMask(head=nn.Linear(8, VOCAB))
     model.embedding = nn.Embedding(VOCAB, 8)
-    assert check_against_alone(model, label_argument="targets") == 0
-
-
-def test_a_model_that_cannot_be_tried_but_takes_positions_goes_on_with_a_warning():
-    class FixedLength(lc.GPT):
-        def forward(self, input_ids, position_ids=None):
-            return super().forward(input_ids.view(-1, 26), position_ids)
-
-    model, plain = FixedLength(VOCAB, 16), lc.GPT(VOCAB, 16)
-    plain.load_state_dict(model.state_dict())
-    with pytest.warns(UserWarning, match="Cannot check that FixedLength keeps"):
-        assert_close(packed_loss(model, packed()), loss_alone(plain, documents(packed())))
+    assert check_against_alone(model, label_argument="targets", document_isolation=isolation) == splits
 
 
 def test_hidden_states_of_a_subclass():
@@ -333,7 +297,9 @@ def test_hidden_states_of_a_subclass():
 @pytest.mark.parametrize("make", [lambda: tiny("llama"), lambda: tiny("lfm2"), LitGPT])
 def test_documents_can_be_allowed_to_see_each_other(make):
     model, batch = make(), packed()
-    expected = loss_alone(model, list(zip(batch["input_ids"].split(1), batch["shift_labels"].split(1), strict=True)))
+    given = {"position_ids": batch["position_ids"], "attention_mask": torch.ones_like(batch["input_ids"])}
+    logits = model(batch["input_ids"]) if isinstance(model, LitGPT) else model(batch["input_ids"], **given).logits
+    expected = F.cross_entropy(logits.mT, batch["shift_labels"])
     assert_close(packed_loss(model, batch, attend_across_documents=True), expected)
 
 
@@ -397,7 +363,7 @@ def test_the_model_is_left_as_it_was(model_type):
     loss.backward()
 
 
-def test_the_trial_leaves_no_nan_in_an_observer():
+def test_the_analysis_leaves_an_observer_sound():
     class Observed(nn.Linear):
         def forward(self, x):
             self.largest.copy_(self.largest.maximum(x.detach().max()))
@@ -453,27 +419,10 @@ def test_a_sample_of_the_sweep(model_type, class_name, verdict):
     assert packed_architectures.check(model_type, class_name, chunked=True)[0] == verdict
 
 
-@pytest.mark.parametrize(
-    ("positions", "mask", "spans"),
-    [
-        ([5, 6, 7, 0, 1, 2], None, [(0, 3), (3, 3)]),
-        ([1, 1, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1], [(2, 4)]),
-        ([0, 1, 0, 0, 1, 0], [1, 1, 0, 1, 1, 0], [(0, 2), (3, 2)]),
-        ([0, 1, 2, 3, 4, 5], [1, 1, 0, 1, 1, 1], None),
-        (None, [1, 1, 1, 1, 0, 0], None),
-        ([0, 1, 2, 3, 4, 5], [0, 0, 0, 0, 0, -1e4], None),
-        ([[[0, 1, 1, 1, 2, 3]], [[0, 1, 1, 2, 2, 3]], [[0, 1, 2, 1, 2, 3]]], None, None),
-    ],
-)
-def test_where_documents_lie(positions, mask, spans):
-    given = {"input_ids": [0] * 6, "position_ids": positions, "attention_mask": mask}
-    found = find_documents({k: torch.atleast_2d(torch.tensor(v)) for k, v in given.items() if v is not None}, -100)
-    assert (found and [span[1:3] for span in found.real]) == spans
-
-
 def test_groups_pad_little_and_are_few():
     lengths = torch.randint(1, 100, (300,)).square().tolist()
-    groups = Groups(nn.Identity(), Documents.of_lengths([lengths], sum(lengths), torch.device("cpu")), True, None)
+    plan, layout = Plan(sharing="padded"), Documents.of_lengths([lengths], sum(lengths), torch.device("cpu"))
+    groups = Groups(nn.Identity(), plan, Step(plan, layout, None, is_trial=False), Observer())
     assert sum(rows * length for rows, length in map(groups.shape, range(len(groups)))) < 1.2 * sum(lengths)
     assert len(groups) < 30
 
@@ -499,8 +448,7 @@ def test_refusals():
 
     with pytest.raises(lc.UnsupportedModelError, match=r"a loss of its own.*attend_across_documents"):
         packed_loss(Regularized(), packed(), label_argument="targets")
-    with pytest.raises(lc.UnsupportedModelError, match="depend on what else is in the batch"):
-        packed_loss(AcrossRows(), packed([[5, 5, 5, 11]]))
+    assert check_against_alone(AcrossRows(), [[5, 5, 5, 11]]) == 1
     with pytest.raises(lc.UnsupportedModelError, match="does not run on a short document"):
         packed_loss(FixedLength(), packed())
     assert packed_loss(FixedLength(), packed([[26]])).isfinite()

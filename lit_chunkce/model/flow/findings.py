@@ -21,7 +21,7 @@ _CLAUSES: dict[Kind, str] = {
     "unknown": "it runs an operation that cannot be followed",
     "fails": "it fails on a short row",
 }
-_MACHINERY = ("torch.", "lit_chunkce.model.", "lit_chunkce._compat.", "contextlib")
+_MACHINERY = ("torch.", "lit_chunkce.model.", "lit_chunkce.packing.", "lit_chunkce._compat.", "contextlib")
 
 
 @dataclass(frozen=True)

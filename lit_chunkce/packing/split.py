@@ -1,18 +1,17 @@
 """Run each document as a row of its own, for models that would mix the documents of a packed row.
 
-1. Documents of similar length form a group: a batch, padded on the right.
+1. The documents form groups, each of which is a batch. The plan says which may share one.
 2. The model's body runs once for each group.
 3. The groups' hidden states go back to their places in the packed rows, where the head and the loss find them.
 
 A transformers model is cut at its inner model, so that its router logits are put back too. Any other model is cut at
-its chunked head. Both hold for one call in one thread.
+its heads. Both hold for one call in one thread.
 """
 
 import contextlib
 import copy
 import functools
 import inspect
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -23,23 +22,13 @@ from torch import Tensor, nn
 from lit_chunkce._compat.transformers_attention import pretrained_modules
 from lit_chunkce.documents import Documents, Span
 from lit_chunkce.head.capture.heads import replacing_head_input
-from lit_chunkce.head.capture.routing import overriding
-from lit_chunkce.head.errors import UnsupportedModelError
-from lit_chunkce.head.find import is_under_fsdp
+from lit_chunkce.model.errors import UnsupportedModelError
+from lit_chunkce.model.override import overriding
+from lit_chunkce.model.wrappers import base_model, is_under_fsdp
 from lit_chunkce.ops.sharding import is_distributed
-from lit_chunkce.packing.document_mask import LENGTH_ARGUMENTS, MaskRequest
-
-Inputs = dict[str | int, Any]  # a call's arguments: by name, or by place
-LABELS = ("labels", "shift_labels", "token_weights")
-
-
-def as_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Inputs:
-    return dict(itertools.chain(enumerate(args), kwargs.items()))
-
-
-def as_arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    named = {name: value for name, value in inputs.items() if isinstance(name, str)}
-    return tuple(value for name, value in inputs.items() if name not in named), named
+from lit_chunkce.packing.far_targets import SkipLosses
+from lit_chunkce.packing.plan import EndOfCall, Inputs, Observer, Plan, as_arguments, as_inputs, describes_packing
+from lit_chunkce.packing.running import Step
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -59,20 +48,19 @@ def is_sharded(model: nn.Module) -> bool:
 def most_on_any_rank(model: nn.Module, count: int, device: torch.device) -> int:
     if not is_sharded(model):
         return count
-    most = torch.tensor(count, device=device)
+    most = torch.tensor(int(count), device=device)
     dist.all_reduce(most, dist.ReduceOp.MAX)
     return int(most)
 
 
 def per_token(hidden: Tensor, shape: tuple[int, int]) -> Tensor:
-    """A head's input as [batch, sequence, ...], whether it was flattened or lacks the last position."""
-    if hidden.ndim == 2 and len(hidden) == shape[0] * shape[1]:
-        return hidden.reshape(*shape, -1)
-    if hidden.ndim > 2 and hidden.shape[:2] == (shape[0], shape[1] - 1):
-        return torch.cat([hidden, hidden.new_zeros((shape[0], 1, *hidden.shape[2:]))], 1)
-    if hidden.ndim > 2 and hidden.shape[:2] == shape:
-        return hidden
-    raise ValueError(f"Hidden states of shape {tuple(hidden.shape)} do not line up with tokens of shape {shape}.")
+    """A head's input as [batch, sequence, ...], whether it was flattened or lacks the last positions."""
+    if hidden.ndim == 2 and len(hidden) % shape[0] == 0:
+        hidden = hidden.unflatten(0, (shape[0], len(hidden) // shape[0]))
+    if hidden.ndim < 3 or len(hidden) != shape[0] or hidden.shape[1] > shape[1]:
+        raise ValueError(f"Hidden states of shape {tuple(hidden.shape)} do not line up with tokens of shape {shape}.")
+    missing = shape[1] - hidden.shape[1]
+    return torch.cat([hidden, hidden.new_zeros((shape[0], missing, *hidden.shape[2:]))], 1) if missing else hidden
 
 
 def is_per_row(value: Tensor, rows: int, is_pretrained: bool) -> bool:
@@ -81,22 +69,23 @@ def is_per_row(value: Tensor, rows: int, is_pretrained: bool) -> bool:
 
 
 class Groups:
-    """The documents of a batch, regrouped. ``pad`` lets documents of different lengths share a group."""
+    """The documents of ``step``, regrouped with the longest first. Each group becomes the step's layout in turn."""
 
-    def __init__(self, model: nn.Module, documents: Documents, pad: bool, masks: MaskRequest | None) -> None:
-        self.documents, self.masks, self.is_pretrained = documents, masks, bool(pretrained_modules(model))
+    def __init__(self, model: nn.Module, plan: Plan, step: Step, observer: Observer) -> None:
+        self.documents, self.plan, self.step, self.observer = step.documents, plan, step, observer
+        self.is_pretrained = bool(pretrained_modules(model))
         self.groups: list[list[Span]] = []
         wasted = 0
-        for span in sorted(documents.real, key=lambda span: -span.length):
-            group = self.groups[-1] if self.groups else []
+        for span in sorted(self.documents.real, key=lambda span: -span.length):
+            group = self.groups[-1] if self.groups and plan.sharing != "none" else []
             wasted += group[0].length - span.length if group else 0
-            if not group or wasted > (64 + len(group) * group[0].length // 8 if pad else 0):
+            if not group or wasted > (64 + len(group) * group[0].length // 8 if plan.sharing == "padded" else 0):
                 self.groups.append(group := [])
                 wasted = 0
             group.append(span)
         self.real_groups = len(self.groups)
         # A sharded model communicates in each call. A rank with fewer groups repeats a document, and drops the result.
-        spare = most_on_any_rank(model, len(self.groups), documents.device) - len(self.groups)
+        spare = most_on_any_rank(model, len(self.groups), self.documents.device) - len(self.groups)
         self.groups += [self.groups[-1][-1:]] * spare
 
     def __len__(self) -> int:
@@ -108,20 +97,18 @@ class Groups:
     def start(self, index: int, inputs: Inputs, required: Collection[str], takes_mask: bool) -> Inputs:
         """The arguments for one group, which is to be run next."""
         group, (rows, width), device = self.groups[index], self.documents.shape, self.documents.device
-        layout = Documents.of_lengths([[span.length] for span in group], group[0].length, device)
-        if self.masks is not None:
-            self.masks.documents = layout
+        self.step.documents = layout = Documents.of_lengths([[s.length] for s in group], group[0].length, device)
         steps = torch.arange(group[0].length, device=device)
         spans = torch.tensor([span[:3] for span in group], device="cpu").to(device, non_blocking=True)
         row, start, length = spans.T[:, :, None]
         inside = steps.minimum(length - 1)  # the padding repeats the last token
         regrouped: Inputs = {}
         for name, value in inputs.items():
-            if name in (*LENGTH_ARGUMENTS, "seq_idx", "attention_mask"):
+            if name == "attention_mask" or describes_packing(name, value, (rows, width)):
                 continue
             if name == "position_ids" and value is not None:
                 positions = value.expand(*value.shape[:-2], rows, width)[..., row, start + inside] + steps - inside
-                if name in required or (positions != steps).any():  # some models count from another number than 0
+                if self.plan.counts_from_zero or name in required or (positions != steps).any():
                     regrouped[name] = positions
             elif not isinstance(value, Tensor) or value.ndim == 0:
                 regrouped[name] = value
@@ -131,11 +118,12 @@ class Groups:
                 regrouped[name] = value[row[:, 0]]
             else:
                 raise UnsupportedModelError(
-                    f"This model's packed documents have to run apart, but {name!r} of shape {tuple(value.shape)} "
-                    "cannot be split among them. Give it one document a row (packing=False)."
+                    f"This model's packed documents each need a row of their own, but {name!r} of shape "
+                    f"{tuple(value.shape)} cannot be split among them. Give it one document a row (packing=False)."
                 )
         if "attention_mask" in required or (takes_mask and layout.has_padding):
             regrouped["attention_mask"] = layout.attention_mask()
+        self.observer.group_starts(regrouped, layout.shape)
         return regrouped
 
     def merge(self, outputs: list[Any]) -> Any:
@@ -153,12 +141,14 @@ class Groups:
         shapes = list(enumerate(map(self.shape, range(len(self)))))
         if last.ndim == 0:  # a mean over tokens
             counts = [sum(s.length for s in group) * (i < self.real_groups) for i, group in enumerate(self.groups)]
-            return sum(output * (count / sum(counts)) for output, count in zip(outputs, counts, strict=True))
-        if all(outputs[index].shape[:2] == shape and last.ndim > 2 for index, shape in shapes):
-            return self._put_back([output.flatten(0, 1) for output in outputs]).unflatten(0, self.documents.shape)
-        if all(len(outputs[index]) == shape[0] * shape[1] for index, shape in shapes):
-            return self._put_back(outputs)
-        return None  # such as attention weights, which have no place in a packed row
+            merged = sum(output * (count / sum(counts)) for output, count in zip(outputs, counts, strict=True))
+        elif all(outputs[index].shape[:2] == shape and last.ndim > 2 for index, shape in shapes):
+            merged = self._put_back([output.flatten(0, 1) for output in outputs]).unflatten(0, self.documents.shape)
+        elif all(len(outputs[index]) == shape[0] * shape[1] for index, shape in shapes):
+            merged = self._put_back(outputs)
+        else:
+            return None  # such as attention weights, which have no place in a packed row
+        return self.observer.merged(merged, outputs)
 
     def _put_back(self, outputs: list[Tensor]) -> Tensor:
         sources: dict[Span, int] = {}
@@ -174,7 +164,7 @@ class Groups:
 
 
 @contextlib.contextmanager
-def apart_in_body(bodies: list[nn.Module], groups: Groups) -> Iterator[None]:
+def split_in_body(bodies: list[nn.Module], groups: Groups) -> Iterator[None]:
     """The outermost of ``bodies`` that is called runs once for each group."""
     merges, is_running = 0, False
 
@@ -198,46 +188,65 @@ def apart_in_body(bodies: list[nn.Module], groups: Groups) -> Iterator[None]:
             )
         yield
     if not merges:
-        raise RuntimeError("The packed documents were to run apart, but the model did not call its inner model.")
-
-
-class _ReachedHead(BaseException):
-    """Ends a group's forward. No ``except Exception`` in the model catches it."""
+        raise RuntimeError("Each packed document was to get a row, but the model did not call its inner model.")
 
 
 @contextlib.contextmanager
-def apart_until_head(
-    model: nn.Module, groups: Groups, label_argument: str | None, at_head: Callable[[Tensor], Tensor]
-) -> Iterator[None]:
-    """All groups but the last stop at the head. In the last one's call, the head gets the hidden states of all."""
-    forward, reached = model.forward, False
-    earlier: list[Tensor] = []
+def split_until_heads(model: nn.Module, groups: Groups, whole: Collection[str | None]) -> Iterator[None]:
+    """All groups but the last stop at the last head. In the last one's call, each head gets the hidden states of all.
+
+    The arguments that are named in ``whole`` are the labels, which stay in packed rows.
+    """
+    forward, head_calls, is_merged = model.forward, groups.plan.head_calls[model.training], False
+    inputs: list[list[Tensor]] = []  # for each group so far, those of its heads
+    dropped: dict[int, int] = {}  # how many positions at a row's end each head does not get
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
-        earlier.clear()
-        for given, named in _calls(model, groups, args, kwargs, whole=(*LABELS, label_argument)):
-            with contextlib.suppress(_ReachedHead):
+        inputs.clear()
+        for given, named in _calls(base_model(model), groups, args, kwargs, whole):
+            inputs.append([])
+            if len(inputs) == len(groups):
                 return forward(*given, **named)
+            with contextlib.suppress(EndOfCall), SkipLosses() if head_calls > 1 else contextlib.nullcontext():
+                forward(*given, **named)
 
     def change(hidden: Tensor) -> Tensor:
-        nonlocal reached
-        lined_up = per_token(hidden, groups.shape(len(earlier)))
-        if len(earlier) < len(groups) - 1:
-            earlier.append(lined_up)
-            raise _ReachedHead
-        merged, reached = groups.merge([*earlier, lined_up]), True
-        if hidden.ndim == 2:
-            return at_head(merged.flatten(0, 1))
-        return at_head(merged[:, :-1] if hidden.shape[1] < lined_up.shape[1] else merged)
+        nonlocal is_merged
+        (rows, length), head = groups.shape(len(inputs) - 1), len(inputs[-1])
+        inputs[-1].append(per_token(hidden, (rows, length)))
+        dropped.setdefault(head, length - (len(hidden) // rows if hidden.ndim == 2 else hidden.shape[1]))
+        if len(inputs) < len(groups):
+            if head + 1 == head_calls:
+                raise EndOfCall
+            return hidden
+        if any(len(earlier) <= head for earlier in inputs):
+            raise UnsupportedModelError(f"{type(model).__name__} calls its heads more often than it first did.")
+        merged, is_merged = groups.merge([earlier[head] for earlier in inputs]), True
+        merged = merged[:, : merged.shape[1] - dropped[head]] if dropped[head] else merged
+        return merged.flatten(0, 1) if hidden.ndim == 2 else merged  # type: ignore[no-any-return]
 
-    with overriding(model, forward=run), replacing_head_input(change):
+    with overriding(model, forward=run), changing_head_inputs(model, groups.plan, change):
         yield
-    if not reached:
+    if not is_merged:
         raise UnsupportedModelError(
-            f"The packed documents of {type(model).__name__} have to run apart, and only a chunked head puts them "
-            "back together. Call the model with its labels."
+            f"The packed documents of {type(model).__name__} each need a row of their own, and only a chunked head "
+            "puts them back together. Call the model with its labels."
         )
+
+
+@contextlib.contextmanager
+def changing_head_inputs(model: nn.Module, plan: Plan, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Each head, chunked or not, gets ``change`` of the hidden states that the model gives it."""
+
+    def changed(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        return forward(change(hidden))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replacing_head_input(change))
+        for head in map(model.get_submodule, plan.other_heads):
+            stack.enter_context(overriding(head, forward=functools.partial(changed, head.forward)))
+        yield
 
 
 def _calls(
