@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lit_chunkce._stored.old_paths import register_old_paths
+from lit_chunkce._stored.pickles import register_classes
 from lit_chunkce.backbone.api import BackboneInfo, backbone_info, chunk_backbone, unchunk_backbone
 from lit_chunkce.check.api import check_module
 from lit_chunkce.check.report import CheckReport
@@ -130,6 +131,7 @@ __all__ = [
 ]  # fmt: skip
 
 register_old_paths()
+register_classes(globals())
 
 
 def __getattr__(name: str) -> Any:

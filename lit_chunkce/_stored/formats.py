@@ -4,6 +4,7 @@ CHECKPOINT_VERSION = 3  # see checkpoints.py
 DATA_STATE_VERSION = 2  # the data module's, inside a checkpoint. 2 counts rows, and lists the documents trained on
 CONFIG_VERSION = 1
 EXPORT_VERSION = 1  # of lit_chunkce.json in an exported folder
+PICKLE_VERSION = 1  # see pickles.py
 CACHE_VERSION = 3  # raise it when the files' layout changes, or the tokens that the same input gives
 
 

@@ -1,44 +1,33 @@
-"""Where the pickles and checkpoints of earlier releases look for classes that have moved."""
+"""The paths under which the pickles and configs of releases 0.1.0 and 0.2.0 look for classes."""
 
 import importlib
 import sys
-from functools import partial
 from types import ModuleType
 from typing import Any
 
-_MOVED = {
-    "callbacks.memory.estimate": "estimate.api",
-    "callbacks.memory.monitor": "lightning.callbacks.memory_monitor",
-    "callbacks.memory_monitor": "lightning.callbacks.memory_monitor",
-    "callbacks.metrics_logger": "lightning.callbacks.metrics_logger",
-    "callbacks.progress_logger": "lightning.callbacks.progress_logger",
-    "callbacks.summary": "lightning.callbacks.summary",
-    "fabric": "lightning.fabric",
-    "heads.conventions": "head.conventions",
-    "heads.forward": "head.forward",
-    "heads.labels": "head.labels",
-    "heads.output": "head.output",
-    "models.gpt": "pretrained.gpt",
-    "models.parallel": "pretrained.parallel",
-    "models.pretrained": "pretrained.load",
-    "module": "lightning.module",
-    "training.mixin": "lightning.mixin",
-    "training.optimizer": "lightning.optimizer",
-    "training.record": "lightning.record",
-}
+from lit_chunkce._stored.old_pickles import DROPPED, Dropped, train_without_cache
+from lit_chunkce._stored.pickles import find_class
+
+_REMOVED = (
+    "backbone.token_wise", "callbacks.memory.estimate", "callbacks.memory.monitor", "callbacks.memory_monitor",
+    "callbacks.metrics_logger", "callbacks.progress_logger", "callbacks.summary", "fabric", "heads.conventions",
+    "heads.errors", "heads.forward", "heads.labels", "heads.output", "models.gpt", "models.parallel",
+    "models.pretrained", "module", "training.mixin", "training.optimizer", "training.record",
+)  # fmt: skip
 
 
 def register_old_paths() -> None:
-    """Enter each old path in ``sys.modules``, with its removed parent packages."""
-    for old, new in _MOVED.items():
-        name = f"lit_chunkce.{old}"
+    """Enter each removed module in ``sys.modules``, with its removed parents. Its classes are found by their names."""
+    for path in _REMOVED:
+        name = f"lit_chunkce.{path}"
         sys.modules[name] = module = ModuleType(name)
-        vars(module)["__getattr__"] = partial(_find, new)
+        vars(module)["__getattr__"] = _find
         while (name := name.rpartition(".")[0]) not in sys.modules:
             sys.modules[name] = ModuleType(name)
+    vars(importlib.import_module("lit_chunkce.backbone.api"))["_train_without_cache"] = train_without_cache
 
 
-def _find(path: str, name: str) -> Any:
+def _find(name: str) -> Any:
     if name.startswith("__"):  # tools that walk sys.modules ask for __file__
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"lit_chunkce.{path}"), name)
+    return Dropped if name in DROPPED else find_class(name)

@@ -18,12 +18,14 @@ from lit_chunkce.check.conditions import is_half_precision, working_copy
 from lit_chunkce.check.objective import Objective, step_objective
 from lit_chunkce.check.report import CheckReport, Comparison
 from lit_chunkce.check.rows import Rows, as_dict
+from lit_chunkce.head.api import find_chunked
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
 from lit_chunkce.model.patch import patches_in
 from lit_chunkce.model.trial import trial
 from lit_chunkce.model.wrappers import base_model, is_under_fsdp, unwrap
 from lit_chunkce.ops.sharding import is_dtensor
+from lit_chunkce.scoring.api import packing_of
 
 _HOST_BYTES = 4 * 2**30  # for one document's activations, or for float32 copies of the weights
 _MOST_TOKENS = 8192  # plain attention may need their square
@@ -115,7 +117,12 @@ def _check(module: nn.Module, batch: Any, autocast: torch.dtype | None, max_toke
 
 def _training_copy(module: nn.Module, upcast: bool) -> tuple[Any, int]:
     copy, moved = working_copy(module, upcast)
-    copy = copy if isinstance(copy, ChunkedLMMixin) else ChunkedLMModule(copy)
+    if not isinstance(copy, ChunkedLMMixin):
+        chunked = find_chunked(copy)
+        causal, packing = chunked is None or chunked.causal, packing_of(chunked)
+        copy = ChunkedLMModule(
+            copy, causal=causal, document_isolation=packing.isolation, attend_across_documents=packing.attend_across
+        )
     model = copy._language_model()
     if not (copy.training and (model is None or model.training)):  # otherwise a frozen part keeps its eval mode
         for part in copy.modules():
@@ -153,7 +160,7 @@ def _cut(rows: Rows, limit: int, sides: Sides) -> Rows:
             rows = rows.window(max(1, limit // rows.shape[-1]), limit)
         else:
             rows = rows.with_documents_up_to(limit) if rows.is_packed else rows.window(rows.shape[0], limit)
-    is_claimed = getattr(sides.module, "document_isolation", None) == "model"
+    is_claimed = sides.module.document_isolation == "model"
     if is_claimed and rows.documents and not rows.is_packed and "position_ids" in rows.batch:  # later rows may be
         return rows.with_documents_up_to((max(document.length for document in rows.documents) + 1) // 2)
     return rows
@@ -185,11 +192,11 @@ def _find_cause(sides: Sides, rows: Rows) -> tuple[str, list[Comparison], str]:
     """Turn the features off, one after another, until the difference is gone."""
     evidence: list[Comparison] = []
 
-    def agrees(name: str, rows: Rows) -> bool:
-        with contextlib.suppress(CannotCompare):
+    def agrees(name: str, rows: Rows, if_unknown: bool = False) -> bool:
+        with contextlib.suppress(Exception):
             evidence.append(sides.compare(name, rows))
             return evidence[-1].passed
-        return False
+        return if_unknown
 
     if patches_in(sides.module, ChunkedPart):
         unchunk_backbone(sides.module)
@@ -197,7 +204,8 @@ def _find_cause(sides: Sides, rows: Rows) -> tuple[str, list[Comparison], str]:
             return "chunk_backbone", evidence, "The difference goes away without chunk_backbone. Train without it."
     if rows.documents and rows.documents[0].length < rows.targets.numel():
         longest = max(rows.scored(), key=lambda document: document.length)
-        if agrees("one document alone", rows.only(longest)):
+        # A model that takes only some lengths may fail on one document. Its packing is the likelier cause.
+        if agrees("one document alone", rows.only(longest), if_unknown=rows.is_packed):
             how = "packing" if rows.is_packed else "padding and batching"
             remedy = 'Use document_isolation="split", or one document a row (packing=False).'
             remedy = remedy if rows.is_packed else "Pad on the right, or use one row a batch."

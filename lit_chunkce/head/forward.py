@@ -54,6 +54,8 @@ class HeadInfo:
 class ChunkedForward(Patch):
     """Holds settings, and what calls have shown about the model. What belongs to one call is in a ``ModelCall``."""
 
+    _learned = ("info", "conventions", "warned")
+
     def __init__(
         self, model: nn.Module, candidates: list[Paths], options: LossOptions, label_argument: str | None, causal: bool
     ) -> None:
@@ -77,6 +79,10 @@ class ChunkedForward(Patch):
         self.unwanted = [name for name in METRIC_KEYS if not (takes_any or name in parameters)]
         self.positional = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
         self.own_targets = [] if label_argument or self.takes_labels else _possible_targets(self.__wrapped__)
+
+    def _construct(self, state: dict[str, Any]) -> None:
+        candidates, settings = [state["paths"], *state["other_guesses"]], ("options", "label_argument", "causal")
+        ChunkedForward.__init__(self, state["module"], candidates, *(state[name] for name in settings))
 
     def name_owner(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         """A pre-hook. ``copy.copy`` and ``DataParallel`` copy a model's attributes, and so share its forward."""

@@ -19,8 +19,9 @@ from lit_chunkce.head.capture.expression import Expression, substitute
 from lit_chunkce.head.capture.heads import head_settings
 from lit_chunkce.head.capture.logits import LazyLogits
 from lit_chunkce.head.capture.products import InsideHead
-from lit_chunkce.head.errors import UnsupportedModelError, unsupported
+from lit_chunkce.head.errors import unsupported
 from lit_chunkce.model.copy import copy_module
+from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.model.flow import Finding, follow_tokens, trace_width
 from lit_chunkce.model.trial import trial
 

@@ -15,6 +15,7 @@ from lightning.pytorch.core.hooks import DataHooks
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import is_idle_fsdp2_unit, slots
+from lit_chunkce._stored.pickles import Stored
 from lit_chunkce._untraced import untraced, untraced_frame
 from lit_chunkce.batch import Batch, read_batch
 from lit_chunkce.documents import DOCUMENT_KEYS
@@ -37,7 +38,7 @@ _Base = LightningModule if TYPE_CHECKING else object
 _ONLY_WITH_LABELS = ("class_weights", "label_smoothing", "gradient_tolerance")
 
 
-class RequestPath(_Base):  # type: ignore[valid-type, misc]
+class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
     causal = True
     attend_across_documents = False
     document_isolation = "auto"
@@ -48,6 +49,7 @@ class RequestPath(_Base):  # type: ignore[valid-type, misc]
     _ties: Ties | None = None
     _step_record: StepRecord | None = None
     _found_head: tuple[ChunkedForward | None, ChunkedForward] | None = None  # what chunk_head had put there, and ours
+    _learned = ("_step_record", "_found_head")
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor | tuple[Tensor, Tensor | Mapping[str, Tensor]]:
         """Override it to stand in for a model.

@@ -9,12 +9,13 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
+from lit_chunkce._stored.pickles import Stored
 from lit_chunkce.model.override import PLAIN_TYPE
 
 INSTALLED = "_lit_chunkce_patches"  # a module's attribute with its patches, the innermost first
 
 
-class Patch:
+class Patch(Stored):
     """Stands in for ``module.<method>``, once installed.
 
     A subclass defines ``__call__``, which has to pass straight on to ``__wrapped__`` unless the patch is ``active``:

@@ -7,14 +7,13 @@ import numpy as np
 import peft
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.testing import assert_close
 
 import lit_chunkce as lc
-from lit_chunkce.check.api import check_module
-from tests import toys
+from lit_chunkce import check_module
+from tests import toys, zoo
 
 
 def packed(*rows):
@@ -150,48 +149,49 @@ class Mixing(nn.Module):
     def __init__(self, mix):
         super().__init__()
         self.embedding, self.lm_head = nn.Embedding(toys.VOCAB, 8), nn.Linear(8, toys.VOCAB)
-        self.gate, self.table = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(512, 8))
-        self.norm, self.second, self.mix = nn.BatchNorm1d(8, affine=False), nn.Linear(8, toys.VOCAB), mix
+        self.gate, self.second, self.mix = nn.Parameter(torch.zeros(())), nn.Linear(8, toys.VOCAB), mix
 
     def forward(self, input_ids, position_ids=None):
         hidden = self.embedding(input_ids)
-        return self.lm_head(hidden + self.gate * self.mix(self, hidden))
+        return self.lm_head(hidden + self.gate * self.mix(hidden))
 
 
-def delayed(hidden, distance):
-    return F.pad(hidden, (0, 0, distance, 0))[:, : hidden.shape[1]]
-
-
-def capacity(model, hidden):
-    is_routed = hidden[..., :1] > 0
-    return hidden * (is_routed & ((is_routed.cumsum(1) <= 20) | (not model.training)))
-
-
-MIXING = {
-    "dilation 16": lambda model, hidden: delayed(hidden, 16),
-    "farther than max_tokens": lambda model, hidden: delayed(hidden, 200),
-    "table of places": lambda model, hidden: model.table[: hidden.shape[1]],
-    "bidirectional": lambda model, hidden: F.scaled_dot_product_attention(hidden, hidden, hidden),
-    "block memory": lambda model, hidden: delayed(hidden.cumsum(1), 64) / 8,
-    "capacity in training": capacity,
-    "batch norm": lambda model, hidden: model.norm(hidden.mT).mT,
-    "frequencies by length": lambda model, hidden: (hidden * (1 + (hidden.shape[1] > 128))).sin(),
-    "blocks of 16": lambda model, hidden: hidden.unflatten(1, (-1, 16)).cumsum(2).flatten(1, 2),
-}
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", MIXING)
-def test_a_false_claim_of_isolation_fails(kind, dtype):
-    module = lc.ChunkedLMModule(Mixing(MIXING[kind]).to(dtype), document_isolation="model").eval()
-    report = check_module(module, packed([37, 150, 69]), max_tokens=64)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dilated_convolution", "block_memory", "table_of_places", "gated_running_sum", "linear_attention", "batch_norm",
+        "only_in_training", "scaled_when_long", "capacity_in_training", "centered_gradient", "once_the_gate_opens",
+    ],
+)  # fmt: skip
+def test_a_false_claim_of_isolation_fails(name):
+    """The plain side holds fewer tokens than the distance at which these mix, and their gates are still closed."""
+    module = lc.ChunkedLMModule(zoo.Model(name), document_isolation="model").eval()
+    report = check_module(module, packed([20, 100, 30]), max_tokens=zoo.FAR // 2)
     assert (report.passed, report.feature) == (False, "document_isolation"), report
-    assert report.gradient_error > 0.02
-    assert module.model.gate == 0
+    assert module.model.blocks[0].part.gate == 0
+
+
+@pytest.mark.parametrize("name", ["nothing", "experts_in_a_loop", "drops_rows"])
+def test_a_true_claim_passes(name):
+    assert_passes(lc.ChunkedLMModule(zoo.Model(name), document_isolation="model"), packed([20, 100, 30]), max_tokens=32)
+
+
+def test_a_small_leak_shows_in_bfloat16():
+    model = Mixing(lambda hidden: 1e-3 * hidden.roll(1, 1) * (torch.arange(hidden.shape[1]) > 0)[:, None]).bfloat16()
+    report = check_module(lc.ChunkedLMModule(model, document_isolation="model"), packed([400, 400]))
+    assert (report.feature, report.comparisons[0].name) == ("document_isolation", "float32")
+
+
+def test_a_model_that_takes_only_some_lengths():
+    model = Mixing(lambda hidden: hidden.unflatten(1, (-1, 16)).cumsum(2).flatten(1, 2))
+    module = lc.ChunkedLMModule(model, document_isolation="model")
+    assert_passes(module, packed([16, 16]))
+    report = check_module(module, packed([7, 25]))
+    assert report.feature == "document_isolation", report
 
 
 def test_a_claim_is_tried_even_if_this_batch_has_one_document_a_row():
-    module = lc.ChunkedLMModule(Mixing(MIXING["dilation 16"]), document_isolation="model")
+    module = lc.ChunkedLMModule(zoo.Model("gated_running_sum"), document_isolation="model")
     assert check_module(module, packed([40])).feature == "document_isolation"
 
 
@@ -244,7 +244,7 @@ def test_a_step_of_ones_own_is_followed_to_its_first_call():
 
 
 def test_a_model_that_is_random_in_its_own_way_is_not_called_wrong():
-    def noisy(model, hidden):
+    def noisy(hidden):
         return 30 * torch.from_numpy(np.random.randn(*hidden.shape)).float()
 
     report = check_module(lc.ChunkedLMModule(Mixing(noisy)), IDS)
