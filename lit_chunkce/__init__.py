@@ -135,7 +135,7 @@ register_classes(globals())
 
 
 def __getattr__(name: str) -> Any:
-    # The data modules need tokenizers and torchdata. The rest also works where those are missing.
+    # The data modules need tokenizers. The rest also works where that is missing.
     if name in ("PythonTextDataModule", "TextDataModule"):
         return getattr(importlib.import_module("lit_chunkce.data"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,7 +18,6 @@ import pytest
 import torch
 import transformers
 import yaml
-from jsonargparse import Namespace
 from lightning import Callback, Trainer
 from torch.testing import assert_close
 

@@ -108,7 +108,8 @@ def test_a_fresh_process_imports_the_package_through_a_pickle():
     code = """if True:
         import sys, torch
         for folder in sys.argv[1:]:
-            model, expected = torch.load(f"{folder}/objects.pt", weights_only=False)["model"], torch.load(f"{folder}/expected.pt")
+            model = torch.load(f"{folder}/objects.pt", weights_only=False)["model"]
+            expected = torch.load(f"{folder}/expected.pt")
             ids = expected["batch"]["input_ids"]
             torch.testing.assert_close(model(ids, labels=ids).loss, expected["loss"])
     """

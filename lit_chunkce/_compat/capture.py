@@ -1,8 +1,5 @@
 """What capturing a model's logits needs of torch: tensors without data, autograd's state and a module's insides."""
 
-import functools
-import types
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -108,35 +105,3 @@ def held_tensors(module: nn.Module) -> Iterator[Tensor]:
     for part in module.modules():
         values = (*part._parameters.values(), *part._buffers.values(), *part.__dict__.values())
         yield from (value for value in values if isinstance(value, Tensor))
-
-
-def kept_state(module: nn.Module) -> list[dict[str, Any]]:
-    """The dicts in which the module and its parts keep their attributes and buffers."""
-    return [state for part in module.modules() for state in (part.__dict__, part._buffers) if isinstance(state, dict)]
-
-
-def shallow_copy(
-    module: nn.Module, kind_of: Callable[[nn.Module], type], swap: Callable[[Tensor], Tensor] = lambda tensor: tensor
-) -> nn.Module:
-    """New modules that hold ``swap`` of each tensor. Later changes to the original's attributes do not reach them."""
-    copies: dict[int, Any] = {id(part): object.__new__(kind_of(part)) for part in module.modules()}
-
-    for part in module.modules():
-        state = {name: value for name, value in part.__dict__.items() if name != "_compiled_call_impl"}
-        state["_parameters"] = dict(part._parameters)  # DeepSpeed has a dict of its own kind
-        copies[id(part)].__dict__.update({name: _copied(value, copies, swap) for name, value in state.items()})
-    return copies[id(module)]  # type: ignore[no-any-return]
-
-
-def _copied(value: Any, copies: dict[int, Any], swap: Callable[[Tensor], Tensor], nested: bool = False) -> Any:
-    if isinstance(value, Tensor):
-        return swap(value)
-    if id(value) in copies:
-        return copies[id(value)]
-    if isinstance(value, types.MethodType) and id(value.__self__) in copies:
-        return types.MethodType(value.__func__, copies[id(value.__self__)])
-    if type(value) is functools.partial:  # accelerate binds a forward in this way
-        return functools.partial(value.func, *(copies.get(id(arg), arg) for arg in value.args), **value.keywords)
-    if type(value) in (dict, OrderedDict) and not nested:
-        return type(value)((key, _copied(item, copies, swap, nested=True)) for key, item in value.items())
-    return type(value)(value) if type(value) in (list, set) else value

@@ -67,7 +67,7 @@ def _find(path: str) -> Any:
 
 
 class Stored:
-    """A base for classes that learn as they run, or whose attributes have changed since a release. Copies use it too."""
+    """A base for classes that learn as they run, or whose attributes have changed. Copies use it too."""
 
     _learned: ClassVar[tuple[str, ...]] = ()  # the attributes that a pickle drops
 

@@ -17,8 +17,8 @@ from lit_chunkce.data.checks import position_limit
 from lit_chunkce.estimate.api import LEFT_OUT
 from lit_chunkce.estimate.search import FIRST_LENGTH, LONGEST, STEP, longest_context, make_tracer
 from lit_chunkce.estimate.trace import Setup, Trace
-from lit_chunkce.head.errors import UnsupportedModelError
 from lit_chunkce.memory.step import MIB
+from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.ops.options import budget_bytes
 
 # Each row's changes to the set-up, and the value of --model.chunk_backbone that gives it.

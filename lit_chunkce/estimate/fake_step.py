@@ -20,9 +20,9 @@ from torch.optim import Optimizer
 from lit_chunkce.batch import read_batch
 from lit_chunkce.estimate.ledger import Kind, Ledger
 from lit_chunkce.estimate.simulation import Simulation
-from lit_chunkce.head.find import base_model
 from lit_chunkce.head.labels import shift_left
 from lit_chunkce.memory.places import PlaceTracker
+from lit_chunkce.model.wrappers import base_model
 from lit_chunkce.ops.sharding import is_dtensor
 
 ZeroGrad = Literal["before forward", "before backward", "never"]

@@ -17,7 +17,7 @@ from torch import nn
 
 from lit_chunkce.backbone.api import unchunk_backbone
 from lit_chunkce.estimate.trace import Setup, Trace, trace_step
-from lit_chunkce.head.errors import UnsupportedModelError
+from lit_chunkce.model.errors import UnsupportedModelError
 
 STEP, LONGEST = 64, 2**21  # lengths are multiples of the first, up to the second
 FIRST_LENGTH = 4352  # past most chunk sizes, and unlike any model's widths

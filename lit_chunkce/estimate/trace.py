@@ -26,12 +26,12 @@ from lit_chunkce.estimate.fake_step import FakeStep, ZeroGrad, attach_trainer, f
 from lit_chunkce.estimate.ledger import PHASES, Kind, Ledger, Levels
 from lit_chunkce.estimate.simulation import Simulation, ValuesNeeded, replaced
 from lit_chunkce.head.api import find_chunked, unchunk_head
-from lit_chunkce.head.errors import UnsupportedModelError
 from lit_chunkce.lightning.callbacks.early_zero_grad import nothing_reads_old_gradients
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
 from lit_chunkce.memory.places import Place, chunked_head_of, module_in_traceback
 from lit_chunkce.memory.step import MIB
+from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.ops.device_profile import DeviceProfile, assume_device
 
 # (the weights' dtype, autocast's dtype) for each of Lightning's precisions

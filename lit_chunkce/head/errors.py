@@ -1,6 +1,6 @@
 """The error for a model that cannot be chunked."""
 
-from lit_chunkce.model.errors import UnsupportedModelError as UnsupportedModelError
+from lit_chunkce.model.errors import UnsupportedModelError
 
 
 class HeadNotUsed(UnsupportedModelError):

@@ -9,12 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_chunkce._compat.capture import is_fsdp_unit as is_fsdp_unit
 from lit_chunkce._compat.capture import own_parameter, slots
 from lit_chunkce.head.errors import unsupported
-from lit_chunkce.model.wrappers import base_model as base_model
-from lit_chunkce.model.wrappers import is_under_fsdp as is_under_fsdp
-from lit_chunkce.model.wrappers import unwrap as unwrap
+from lit_chunkce.model.wrappers import unwrap
 from lit_chunkce.ops.sharding import is_dtensor
 
 HeadLike = str | nn.Module | nn.Parameter | Sequence[str | nn.Module | nn.Parameter]

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_chunkce.batch import METRIC_KEYS as BATCH_ONLY  # noqa: F401
-from lit_chunkce.documents import document_starts as document_starts
 from lit_chunkce.ops.request import KnownLabels, Targets
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 

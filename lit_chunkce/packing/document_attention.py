@@ -52,9 +52,7 @@ def document_attention(
         tensor([0.0000, 0.5000, 2.0000, 2.5000])
     """
     if not is_causal:
-        raise ValueError(
-            "document_attention is causal. Use scaled_dot_product_attention for other attention."
-        )
+        raise ValueError("document_attention is causal. Use scaled_dot_product_attention for other attention.")
     if position_ids is None and not running.steps and window is None and query.shape[2:] == key.shape[2:]:
         _check(query, key, value, window)
         return _attend_whole_rows(query, key, value, None, scale, dropout_p)  # this much can be compiled

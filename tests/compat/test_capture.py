@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lit_chunkce as lc
 from lit_chunkce._compat import capture
+from lit_chunkce.model.copy import copy_module
 from tests.toys import VOCAB, WIDTH, Plain, make_batch
 
 
@@ -74,7 +75,7 @@ def test_a_shallow_copy_keeps_the_state_of_its_time():
     head = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)).eval()
     head[0].forward = functools.partial(nn.Linear.forward, head[0])
     inputs = torch.randn(4, 2)
-    expected, twin = head(inputs), capture.shallow_copy(head, type)
+    expected, twin = head(inputs), copy_module(head)
     assert list(map(id, capture.held_tensors(twin))) == list(map(id, capture.held_tensors(head)))
     head.train()[0].weight = nn.Parameter(torch.zeros(3, 2))
     assert torch.equal(twin(inputs), expected)

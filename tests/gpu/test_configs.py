@@ -32,7 +32,13 @@ def assert_agrees(found, expected, precision):
 
 
 def finetune(files):
-    return ["fit", "--config=finetune", *pretrained_flags(files), "--data.val_fraction=0.1", "--model.learning_rate=3e-3"]
+    return [
+        "fit",
+        "--config=finetune",
+        *pretrained_flags(files),
+        "--data.val_fraction=0.1",
+        "--model.learning_rate=3e-3",
+    ]
 
 
 def commands(files):
@@ -41,7 +47,10 @@ def commands(files):
         "long_ctx": (["fit", "--config=long_ctx", *SMALL_GPT, *FOUR_STEPS], TRAINING),
         "finetune": ([*finetune(files), *FOUR_STEPS], TRAINING),
         "lora": ([*finetune(files), *FOUR_STEPS, "--model.model.lora_rank=2", "--model.chunk_backbone=true"], TRAINING),
-        "evaluate": (["validate", "--config=evaluate", *pretrained_flags(files), "--trainer.limit_val_batches=6"], scored),
+        "evaluate": (
+            ["validate", "--config=evaluate", *pretrained_flags(files), "--trainer.limit_val_batches=6"],
+            scored,
+        ),
     }
 
 
@@ -97,7 +106,8 @@ def test_a_stop_and_a_resume_with_dropout(files, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "packing"), [("long_ctx", True), ("long_ctx", False), ("finetune", True), ("finetune", False), ("lora", True)]
+    ("name", "packing"),
+    [("long_ctx", True), ("long_ctx", False), ("finetune", True), ("finetune", False), ("lora", True)],
 )
 def test_only_a_logged_step_waits_and_only_once(files, monkeypatch, name, packing):
     starts, advance = [], _TrainingEpochLoop.advance

@@ -1,7 +1,6 @@
 """The losses on the device. A row of more than 2^31 logits is a section of ``benchmarks.gpu_check``."""
 
 import functools
-import warnings
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch.testing import assert_close
 
 import lit_chunkce as lc
 from benchmarks.measure import MIB, peak_bytes
-from lit_chunkce import GPT, ChunkedLMModule, linear_cross_entropy, token_logprobs
+from lit_chunkce import linear_cross_entropy, token_logprobs
 from tests import reference as ref
 
 pytestmark = pytest.mark.gpu

@@ -81,7 +81,8 @@ def test_a_snapshot_needs_a_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("feature", "name"), list(zip([name for name in FEATURES if name != "LoRA"], itertools.cycle(["GPT", "Llama", "GPT-2"])))
+    ("feature", "name"),
+    list(zip([name for name in FEATURES if name != "LoRA"], itertools.cycle(["GPT", "Llama", "GPT-2"]))),
 )
 @pytest.mark.real_gpu
 def test_the_estimate_is_within_a_tenth(name, feature):

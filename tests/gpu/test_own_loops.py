@@ -45,7 +45,9 @@ def trained_plainly(model, batches):
 
 
 def assert_moved_alike(model, plain, start, tolerance):
-    ours, theirs, before = (torch.cat([p.detach().cpu().flatten() for p in m.parameters()]) for m in (model, plain, start))
+    ours, theirs, before = (
+        torch.cat([p.detach().cpu().flatten() for p in m.parameters()]) for m in (model, plain, start)
+    )
     assert (ours - theirs).norm() <= tolerance * (theirs - before).norm()
 
 
@@ -74,7 +76,9 @@ def test_a_trainer_with_validation_metrics_and_the_monitor(load, chunk_backbone)
         "top3_accuracy": (logits.topk(3).indices == labels[:, None]).any(1).float().mean(),
         "entropy": torch.distributions.Categorical(logits=logits).entropy().mean(),
     }
-    assert_close({name: trainer.callback_metrics[f"val/{name}"].cpu() for name in expected}, expected, rtol=1e-4, atol=0)
+    assert_close(
+        {name: trainer.callback_metrics[f"val/{name}"].cpu() for name in expected}, expected, rtol=1e-4, atol=0
+    )
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-4), ("bf16-mixed", 0.1), ("16-mixed", 0.02)])
