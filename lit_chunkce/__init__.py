@@ -45,8 +45,9 @@ from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 from lit_chunkce.ops.stats import TokenStats
 from lit_chunkce.packing.document_attention import document_attention
 from lit_chunkce.pretrained.gpt import GPT
-from lit_chunkce.pretrained.load import SavePretrained, load_pretrained
+from lit_chunkce.pretrained.load import load_pretrained
 from lit_chunkce.pretrained.parallel import ParallelGPTModule
+from lit_chunkce.pretrained.save import SavePretrained
 from lit_chunkce.scoring.api import chunk_head, separate_documents
 from lit_chunkce.scoring.objectives import (
     model_distillation,

@@ -67,7 +67,7 @@ def step_objective(module: Any, batch: Any) -> tuple[Objective, Any]:
     label_argument = module._label_argument or (installed.label_argument if installed else None)
     if method == "token_logprobs":
         options = replace(module._options(method, {}), reduction="sum", z_loss=0, label_smoothing=0, class_weights=None)
-        arguments = {name: given[name] for name in ("temperature", "banned") if name in given}
+        arguments: dict[str, Any] = {name: given[name] for name in ("temperature", "banned") if name in given}
         return Objective(options, label_argument, method, arguments), batch
     if method != "chunked_loss" or given.get("teacher") is not None:
         name = "distillation" if method == "chunked_loss" else method

@@ -185,7 +185,7 @@ class Rows:
         if not isinstance(value, Tensor) or not value.ndim or name in _OTHER_LAYOUTS:
             return True
         if name == "position_ids":
-            return value.shape[-1] == self.shape[1]
+            return bool(value.shape[-1] == self.shape[1])
         if name in ("input_ids", "attention_mask"):
             return value.shape == self.shape
         return self._is_per_token(value) or (len(value) == self.shape[0] and value.ndim == 1)
@@ -194,7 +194,8 @@ class Rows:
         is_real = torch.zeros(self.shape, dtype=torch.bool, device="cpu")
         for row, start, length in self.documents:
             is_real[row, start : start + length] = True
-        return is_real.to(self.device) & (self.batch.get("attention_mask", 1) != 0)
+        mask: Tensor | int = self.batch.get("attention_mask", 1)
+        return is_real.to(self.device) & (mask != 0)
 
     def _find_documents(self) -> list[Document]:
         """Token by token, so that the rule can be read off."""

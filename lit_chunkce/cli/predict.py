@@ -23,7 +23,7 @@ class WritePredictions(BasePredictionWriter):
         self.file = folder / f"predictions{f'-rank{trainer.global_rank}' if trainer.world_size > 1 else ''}.jsonl"
         self.file.write_text("")
 
-    def write_on_batch_end(  # type: ignore[override]
+    def write_on_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, prediction: Any, indices: Any, batch: Any, *_: int
     ) -> None:
         rows = [prediction]  # a subclass's own predict_step may return anything

@@ -113,7 +113,7 @@ class ModelCall:
 
     def finish(self, output: Any) -> Any:
         """The output for the caller."""
-        mode, extra = self.task.request.mode, {}
+        mode, extra = self.task.request.mode, dict[str, Tensor]()
         losses = sorted(self.losses, key=lambda loss: loss.only_logged)
         if losses and not (losses[0].only_logged and own_loss(output) is None):
             main = main_loss(self.name, losses, self.call_labels, mode)

@@ -196,7 +196,7 @@ def extra_losses(name: str, output: Any) -> tuple[Any, dict[str, Tensor]]:
     named = named_parts(output)
     parts = named if named is not None else dict(enumerate(output)) if isinstance(output, (tuple, list)) else {}
     losses: dict[str, Tensor] = {}
-    kept = dict(parts)
+    kept: dict[Any, Any] = dict(parts)
     for key, part in parts.items():
         scalars = _scalars(str(key), part)
         if scalars and isinstance(key, str) and _LIKE_LOSS.search(key):

@@ -34,7 +34,7 @@ class TrainerGuest(_Base):  # type: ignore[valid-type, misc]
     def trainer(self, trainer: Trainer | None) -> None:
         """The Trainer sets this as each run starts. Unlike ``configure_callbacks``, no subclass overrides it."""
         if trainer is not self._trainer:
-            vars(self).pop("_callbacks", None)
+            self.__dict__.pop("_callbacks", None)
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
             self._ties = self._ties or find_ties(self)  # before any strategy shards the model
@@ -47,7 +47,7 @@ class TrainerGuest(_Base):  # type: ignore[valid-type, misc]
             check_finite(trainer)
         elif trainer is not None:
             for callback in self._callbacks:
-                if callback not in trainer.callbacks:  # type: ignore[attr-defined]
+                if callback not in trainer.callbacks:
                     callback.on_save_checkpoint(trainer, self, checkpoint)
         super().on_save_checkpoint(checkpoint)
 

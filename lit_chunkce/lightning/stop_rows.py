@@ -26,11 +26,11 @@ class TrainNewStops(Callback):
     """Trains the rows of the data's stop tokens that are not among the model's own, if the head is frozen."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        model = _lora_model(pl_module) if stage == "fit" else None
+        model: Any = _lora_model(pl_module) if stage == "fit" else None
         head = None if model is None else model.get_output_embeddings()
         if type(head) is not nn.Linear or head.weight.requires_grad:
             return
-        known = set()
+        known: set[int | None] = set()
         for config in (getattr(model, "generation_config", None), model.config.get_text_config()):
             ids = getattr(config, "eos_token_id", None)
             known.update(ids if isinstance(ids, list) else [ids])
@@ -54,10 +54,11 @@ def set_stop_rows(module: nn.Module, rows: Sequence[int]) -> None:
         return
     if rows:
         kept = {name: getattr(config, name) for name in ("r", "lora_alpha", "use_rslora", "use_dora", "lora_bias")}
-        holder = nn.ModuleDict({"head": head})
+        holder: Any = nn.ModuleDict({"head": head})
         with torch.random.fork_rng(devices=[]):
             peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["head"], **kept), holder, adapter)
-        head = holder["head"].train(base.training)
+        head = holder["head"]
+        head.train(base.training)
         # As PEFT's other adapters, it is float32 beside half-precision weights.
         down, up = (part[adapter].float().weight for part in (head.lora_A, head.lora_B))
         nn.init.zeros_(down)

@@ -63,7 +63,8 @@ def _is_our_record(value: Any) -> bool:
 
 
 def _drop_patches(state: dict[str, Any]) -> None:
-    for patch in reversed(state.pop(INSTALLED, ())):
+    patches: tuple[Patch, ...] = state.pop(INSTALLED, ())
+    for patch in reversed(patches):
         if state.get(patch.method) is patch:
             state[patch.method] = patch.previous
             if patch.previous is None:

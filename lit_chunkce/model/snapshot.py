@@ -66,6 +66,7 @@ class Attributes:
 
     def swap_tensors(self, swaps: dict[int, Tensor]) -> None:
         """From now on, note these tensors in place of those with the keys' ids."""
+        contents: Any
         for _, contents in (*self.parts, *self.containers.values()) if swaps else ():
             for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 if id(value) in swaps:

@@ -280,7 +280,7 @@ class BackwardMemoryMonitor(Callback):
             return
         figures, head = dict.fromkeys(names, 0.0) | memory.figures | {"run_peak_mib": self.peak_mib}, recorder.head()
         peak = memory.peak(head) | {"traced_step": recorder.traced_step}
-        ranks = from_all_ranks(runner, figures | peak)
+        ranks: list[dict[str, Any]] = from_all_ranks(runner, figures | peak)
         worst = {name: max(rank.get(name, 0.0) for rank in ranks) for name in figures}
         record = {"step": self._step, "batch_shapes": recorder.shapes}
         record |= max(ranks, key=lambda rank: rank.get("peak_mib", 0.0)) | worst

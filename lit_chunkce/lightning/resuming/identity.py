@@ -84,7 +84,7 @@ def run_id(module: nn.Module) -> str:
 
 def training_record(module: nn.Module, data: Any) -> dict[str, Any]:
     """What the module was trained with. It is taken from the data module ``data`` if the module does not know yet."""
-    record = {"id": run_id(module)} | getattr(module, _TRAINING)
+    record: dict[str, Any] = {"id": run_id(module)} | getattr(module, _TRAINING)
     if data is not None and "vocabulary" not in record:
         files = pack_tokenizer(getattr(data, "tokenizer", None), _used(data))
         record |= _describe(data) | {"tokenizer_files": files}

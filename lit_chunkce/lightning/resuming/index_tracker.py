@@ -41,7 +41,7 @@ class IndexTracker(Tracker):
         if rest is not None:
             own["generator"] = None  # this pass has drawn its workers' seed from it already
         try:
-            return iter(self.loader)
+            return iter(self.loader)  # type: ignore[no-any-return]
         finally:
             own.update(before)
 

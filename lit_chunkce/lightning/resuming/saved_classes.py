@@ -40,7 +40,7 @@ def without_privileges(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def saved_model(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     """The ``class_path`` and ``init_args`` of a checkpoint's model, if it names one. The class is one of ours."""
-    spec = dict(checkpoint.get("hyper_parameters") or {}).get("model")
+    spec: Any = dict(checkpoint.get("hyper_parameters") or {}).get("model")
     if _is_spec(spec):
         _own_class(spec["class_path"])
     if arguments := identity_of(checkpoint).get("origin", {}).get("arguments"):

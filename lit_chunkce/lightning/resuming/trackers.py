@@ -107,7 +107,7 @@ class Tracker:
 
     def _open(self) -> Iterator[Any]:
         self._now.random_states.append(self._random_state())
-        return iter(self.loader)
+        return iter(self.loader)  # type: ignore[no-any-return]
 
     def _fetch(self) -> Any:
         now = self._now
@@ -156,7 +156,8 @@ class Tracker:
 
     def _replay(self, source: Iterable[Any], position: Position) -> Iterator[Any]:
         """Open ``source`` with the random state that the pass had, ready for its first batch."""
-        at_open, at_first, *_ = [*position.random_states, {}, {}]
+        states: list[dict[str, Any]] = [*position.random_states, {}, {}]
+        at_open, at_first = states[:2]
         self._restore_random_state(at_open)
         opened = iter(source)
         self._restore_random_state(at_first)

@@ -72,7 +72,8 @@ class FunctionWatcher(TorchFunctionMode):
             return result
         if isinstance(result, int):
             return Length(result, "size", tracer)
-        return torch.Size([Length(n, "size", tracer) if is_so else n for n, is_so in zip(result, counts, strict=True)])
+        sizes: list[Any] = [Length(n, "size", tracer) if is_so else n for n, is_so in zip(result, counts, strict=True)]
+        return torch.Size(sizes)
 
     def _as_counts(self, value: Any) -> Any:
         if type(value) is list:

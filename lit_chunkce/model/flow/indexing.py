@@ -30,7 +30,7 @@ class _Index:
     def __init__(self, op: Operation) -> None:
         self.op, self.base = op, op.inputs[0]
         labels, base = op.labels, self.base
-        given = op.args.get("indices", op.args.get("index"))
+        given: Any = op.args.get("indices", op.args.get("index"))
         self.is_elementwise = op.name == "gather" or op.name.startswith("scatter")
         if isinstance(given, Tensor):
             given = [*[None] * (op.args.get("dim", 0) % max(base.ndim, 1)), given]

@@ -192,7 +192,7 @@ def _repeat(op: Operation) -> Owners | None:
 
 
 def _pad(op: Operation) -> Owners | None:
-    pads = op.args.get("pad", op.args.get("padding"))
+    pads: Any = op.args.get("pad", op.args.get("padding"))
     return _along(op, [-1 - index // 2 for index, pad in enumerate(pads) if pad])
 
 
