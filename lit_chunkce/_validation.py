@@ -1,5 +1,9 @@
-"""Checks on plain arguments. Each error names the argument, what it must be, and what it was."""
+"""Checks on plain arguments. Each error names the argument, what it must be, and what it was.
 
+``require`` checks for an optional package.
+"""
+
+import importlib
 import math
 import numbers
 from typing import Any
@@ -30,3 +34,14 @@ def check_positive(name: str, value: Any) -> None:
     check_number(name, value)
     if value <= 0:
         raise ValueError(f"{name} must be above 0, got {value!r}.")
+
+
+def require(module: str, needed_by: str = "This") -> Any:
+    """Import from a package that the base install lacks. One that is installed and broken raises its own error."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        raise ModuleNotFoundError(f"{needed_by} needs the {package} package: pip install {package}") from None

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -174,7 +175,7 @@ def test_qlora_trains_resumes_and_merges():
     ("package", "options"), [("transformers", {}), ("peft", {"lora_rank": 2}), ("bitsandbytes", {"load_in_4bit": True})]
 )
 def test_a_missing_package_is_named(monkeypatch, package, options):
-    monkeypatch.setattr("lit_chunkce.pretrained.base.RequirementCache", lambda name: name != package)
+    monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=f"pip install {package}$"):
         load_pretrained("base", **options)
 

@@ -65,12 +65,18 @@ class RowDataset(Dataset[Row]):
         """Whether release 0.1.0, whose checkpoints have no fingerprint, may have scored these rows differently."""
         return any(layout.cache.summary["rescored_chats"] for layout in self.layouts)
 
-    def positions_used(self) -> int:
-        """The longest run of positions: a window, or the padding of a packed row."""
-        layouts = list(filter(len, self.layouts))
-        windows = [(layout.windows[:, 3] - layout.windows[:, 1]).max() for layout in layouts]
-        padding = [self.seq_len - layout.row_lengths().min() for layout in layouts if self.packed]
-        return int(max(windows + padding, default=0))
+    def longest_window(self) -> int:
+        """The most tokens of one document that a row holds."""
+        lengths = ((layout.windows[:, 3] - layout.windows[:, 1]).max(initial=0) for layout in self.layouts)
+        return int(max(lengths, default=0))
+
+    def longest_padding(self) -> int:
+        """Of a packed row, where the padding takes positions as a document does."""
+        shortest = [layout.row_lengths().min() for layout in self.layouts if len(layout) and self.packed]
+        return self.seq_len - int(min(shortest, default=self.seq_len))
+
+    def largest_id(self) -> int:
+        return max((layout.cache.summary["largest_id"] for layout in self.layouts if len(layout)), default=0)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -1,31 +1,17 @@
-"""Checks on the data module's arguments, and on whether the model can take the data."""
+"""Checks on the data module's arguments."""
 
 import codecs
-import importlib
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-from lightning_utilities.core.imports import RequirementCache
-from torch import nn
-
 from lit_chunkce.data.records import FIELD_NAMES
+from lit_chunkce.model.context import position_limit as position_limit
 
 _DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 _SOURCE_OPTIONS = {
     "split": str, "config": str, "revision": str, "dtype": str, "encoding": str, "delimiter": str, "quoting": bool,
 }  # fmt: skip
-
-
-def require(package: str, needed_by: str) -> Any:
-    """Import a package that the base install lacks. One that is installed and broken raises its own error."""
-    try:
-        return importlib.import_module(package)
-    except ImportError as error:
-        if error.name != package and RequirementCache(package):
-            raise
-        raise ImportError(f"{needed_by} needs the {package} package: pip install {package}") from error
 
 
 def check_sources(groups: Mapping[str, Any]) -> list[str]:
@@ -86,31 +72,3 @@ def check_source_options(name: str, options: Mapping[str, Any]) -> None:
         codecs.lookup(options.get("encoding", "utf-8"))
     except LookupError as error:
         raise ValueError(f"Source {name!r}: {error}.") from None
-
-
-def check_fits(model: nn.Module, tokenizer_size: int, largest_id: int, seq_len: int, positions_used: int) -> None:
-    """Refuse data that the model cannot take. Its embeddings would only say "index out of range", or kill the GPU."""
-    vocab, positions = getattr(_token_embedding(model), "num_embeddings", 0), position_limit(model)
-    if 0 < positions < positions_used:
-        raise ValueError(f"seq_len={seq_len} is more than the {positions} positions that the model has.")
-    if 0 < vocab <= largest_id:
-        raise ValueError(
-            f"The data has token {largest_id}, but the model has only {vocab} embeddings. "
-            f"Use the model's own tokenizer, or give the model a vocabulary of {tokenizer_size}."
-        )
-
-
-def position_limit(model: nn.Module) -> int:
-    """The number of positions that a model has learned embeddings for, or 0 if it has no such hard limit."""
-    positions = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 0
-    tokens = _token_embedding(model)
-    others = [part for part in model.modules() if isinstance(part, nn.Embedding) and part is not tokens]
-    learned = any(0 <= other.num_embeddings - positions <= 2 for other in others)  # some have two rows to spare
-    return positions if learned else 0
-
-
-def _token_embedding(model: Any) -> nn.Embedding | None:
-    tokens = getattr(model, "embedding", None)
-    with suppress(AttributeError, NotImplementedError):
-        tokens = model.get_input_embeddings()
-    return tokens if isinstance(tokens, nn.Embedding) else None

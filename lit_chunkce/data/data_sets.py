@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lit_chunkce.data.checks import require
+from lit_chunkce._validation import require
 from lit_chunkce.data.files import Kind, kind_of
 from lit_chunkce.data.readers import Located
 from lit_chunkce.data.split_names import SPLIT_NAMES

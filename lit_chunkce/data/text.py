@@ -22,6 +22,7 @@ from lit_chunkce.data.encoding import Encoder
 from lit_chunkce.data.escaping import Escaper
 from lit_chunkce.data.held_out import SeenDocuments
 from lit_chunkce.data.layout import Indices
+from lit_chunkce.data.model_limits import check_fits
 from lit_chunkce.data.sampling import (
     InterleavingSampler,
     MixingSampler,
@@ -296,11 +297,9 @@ class TextDataModule(LightningDataModule):
             self._seen_by_module = listed
             self._corpus.add_seen(SeenDocuments.from_state_dict(listed))
         rows = self._corpus.checked(split)
-        if isinstance(
-            model := self._module_attribute("model"), torch.nn.Module
-        ):  # not in setup(): the module's may resize the model
-            largest = max((layout.cache.summary["largest_id"] for layout in rows.layouts if len(layout)), default=0)
-            checks.check_fits(model, self.vocab_size, largest, self.seq_len, rows.positions_used())
+        # This is not done in setup(), since the module's setup may resize the model.
+        if isinstance(model := self._module_attribute("model"), torch.nn.Module):
+            check_fits(model, rows, self.vocab_size)
         return rows
 
     def _module_attribute(self, name: str) -> Any:

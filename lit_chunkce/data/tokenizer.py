@@ -9,7 +9,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from lit_chunkce.data.checks import require
+from lit_chunkce._validation import require
 
 # A bare tokenizer.json does not say which token has which job.
 _START_NAMES = ("<|begin_of_text|>", "<|startoftext|>", "<|bos|>", "<bos>", "<s>", "[BOS]", "[CLS]")

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_chunkce._validation import require
 from lit_chunkce.lightning.stop_rows import stop_rows
-from lit_chunkce.pretrained.base import Base, require
+from lit_chunkce.pretrained.base import Base
 
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")  # values of init_lora_weights
 

@@ -4,7 +4,6 @@ Training loads only a causal language model. A base such as Qwen3.5 has more: a 
 weights that transformers never reads, and a processor. An export takes those from the base.
 """
 
-import importlib
 import re
 import shutil
 from contextlib import suppress
@@ -12,20 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor
 
 from lit_chunkce._compat.transformers_loading import skipped_weights
+from lit_chunkce._validation import require
 from lit_chunkce.lightning.resuming.model_settings import config_settings, origin
+from lit_chunkce.model.context import context_of
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
-
-
-def require(module: str) -> Any:
-    """Import from a package that the base install lacks."""
-    if not RequirementCache(package := module.partition(".")[0]):
-        raise ModuleNotFoundError(f"This needs {package}: pip install {package}")
-    return importlib.import_module(module)
 
 
 class Base:
@@ -55,9 +48,18 @@ class Base:
         if self.config is None:
             return {}
         own = self.model.config
-        stored = config_settings(self.config if type(self.config) is type(own) else self.config.get_text_config())
+        published = self.config if type(self.config) is type(own) else self.config.get_text_config()
+        stored = config_settings(published)
         names = {key.partition(".")[0] for key, value in config_settings(own).items() if stored.get(key) != value}
+        names |= {"max_position_embeddings"} if self.extended_context() else set()
         return {name: value for name, value in own.to_dict().items() if name in names}
+
+    def extended_context(self) -> int:
+        """The model's context if that is longer than the base's, and otherwise 0."""
+        own = context_of(self.model.config.get_text_config())
+        if self.config is None:
+            return own if self.noted.get("arguments", {}).get("context_length") else 0
+        return own if own > context_of(self.config.get_text_config()) else 0
 
     def prefixes(self) -> tuple[str, str]:
         """How the names of the language model's weights start in the model, and in the published class."""

@@ -13,11 +13,12 @@ from torch import nn
 
 from lit_chunkce._files import flush_to_disk, scratch_beside
 from lit_chunkce._stored.formats import EXPORT_VERSION, check_version
+from lit_chunkce._validation import require
 from lit_chunkce.lightning.resuming.model_settings import plain
 from lit_chunkce.lightning.resuming.tokenizer_files import pack_tokenizer, unpack_tokenizer
 from lit_chunkce.model.wrappers import base_model, unwrap
 from lit_chunkce.pretrained.adapters import merged, save_adapters
-from lit_chunkce.pretrained.base import Base, require
+from lit_chunkce.pretrained.base import Base
 from lit_chunkce.pretrained.gpt import GPT
 
 NOTE = "lit_chunkce.json"  # in an export: the run that wrote it, and the model_options that its adapters need
@@ -94,6 +95,8 @@ def write_pretrained(model: Any, folder: Path, training: dict[str, Any], merge_l
     with scratch_beside(folder / "model" if folder.exists() else folder) as staged:
         staged.mkdir()
         unpack_tokenizer(training.get("tokenizer_files") or pack_tokenizer(base.tokenizer(), {}), staged)
+        if (context := base.extended_context()) and (file := staged / "tokenizer_config.json").is_file():
+            file.write_text(json.dumps(json.loads(file.read_bytes()) | {"model_max_length": context}, indent=2))
         base.copy_processor(staged)
         if base.model is model:
             published = base.around_model()

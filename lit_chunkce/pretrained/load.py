@@ -10,20 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_chunkce._validation import check_choice, check_integer
+from lit_chunkce._validation import check_choice, check_integer, require
 from lit_chunkce.lightning.resuming.frozen_base import base_fingerprints, note_base
 from lit_chunkce.lightning.resuming.model_settings import ORIGIN, plain
 from lit_chunkce.lightning.resuming.saved_classes import without_privileges
+from lit_chunkce.model.context import rope_context
 from lit_chunkce.model.hub_kernels import keep_hub_kernels
-from lit_chunkce.pretrained.base import Base, require
+from lit_chunkce.pretrained.base import Base
 from lit_chunkce.pretrained.export import NOTE, read_note
 from lit_chunkce.pretrained.options import complete_options, hub_options
-from lit_chunkce.pretrained.save import SavePretrained  # noqa: F401  (until __init__ imports it from there)
+from lit_chunkce.pretrained.rope import check_extension
 
 
 def load_pretrained(
     name: str,
     *,
+    context_length: int | None = None,
+    rope: str | dict[str, Any] | None = None,
     dtype: str = "float32",
     lora_rank: int = 0,
     lora_alpha: float | None = None,
@@ -43,6 +46,10 @@ def load_pretrained(
     Args:
         name: A model on the Hugging Face hub, or a folder. An adapter is put on its base and trained further,
             with its own LoRA options.
+        context_length: Extend the model's context to this many tokens, by scaling its RoPE. Checkpoints and exports
+            keep the scaling. A model that has this context already stays as it is.
+        rope: How to scale: "yarn", "linear", "llama3", "none", or a dict of transformers' RoPE parameters. By default
+            YaRN, or the model's own way if it is scaled already.
         dtype: Of the weights: "float32", "bfloat16", "float16", or "auto" for the stored one.
         lora_rank: Train LoRA adapters of this rank; 0 trains the whole model.
         lora_alpha: By default twice the rank.
@@ -65,6 +72,7 @@ def load_pretrained(
     arguments = without_privileges(locals() | {"name": _absolute(name)})
     check_choice("dtype", dtype, ("float32", "bfloat16", "float16", "auto"))
     check_integer("lora_rank", lora_rank, low=0)
+    check_extension(context_length, rope, model_options or {})
     name = os.fspath(name)
     given = {"revision": revision, "attn_implementation": attn_implementation}
     options = {"dtype": dtype if dtype == "auto" else getattr(torch, dtype), "trust_remote_code": trust_remote_code}
@@ -83,7 +91,13 @@ def load_pretrained(
         with suppress(OSError):  # only our exports have this file
             note = read_note(Path(require("transformers").utils.cached_file(name, NOTE, **where)))
             options = without_privileges(note["model_options"]) | options
-    model, missing, unread = _load_base(base_name, options)
+    model, missing, unread = _load_base(base_name, complete_options(base_name, options, context_length, rope))
+    is_scaled = rope != "none" and (context_length or rope) and rope_context(model)
+    if is_scaled and not any("rope_type" in vars(part) for part in model.modules()):
+        raise ValueError(
+            f"{base_name} has no layer with transformers' RoPE, so the scaling would have no effect. If it needs no "
+            'scaling for longer documents, give rope="none".'
+        )
     noted = {"arguments": arguments, "base": _absolute(base_name), "sample": _sample(model, missing), "unread": unread}
     vars(model).update({ORIGIN: plain(noted), "hub_options": hub_options(options)})
     if load_in_4bit and "quantization_config" not in (model_options or {}):
@@ -153,7 +167,7 @@ def compute_in_autocast_dtype(layer: Any, inputs: tuple[Tensor, ...]) -> None:
 
 def _load_base(name: str, options: dict[str, Any]) -> tuple[Any, list[str], list[str]]:
     """The model, the names of the weights that its files did not give, and of those in them that it did not take."""
-    transformers, options = require("transformers"), complete_options(name, options)
+    transformers = require("transformers")
     if torch.get_default_device().type == "meta":
         for key in ("quantization_config", "device_map", "use_kernels"):
             options.pop(key, None)

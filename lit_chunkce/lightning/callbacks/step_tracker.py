@@ -9,11 +9,14 @@ from torch.optim import Optimizer
 from lit_chunkce.lightning.global_mean import GlobalMean, reduces_tokens_itself
 from lit_chunkce.lightning.patches import PatchingCallback
 from lit_chunkce.lightning.record import step_record
+from lit_chunkce.model.context import rope_context, warn_beyond_context
 from lit_chunkce.ops.sampled.random_stream import set_sampling_step
 
 
 class StepTracker(PatchingCallback):
     """Collects each step's ``chunked_loss`` calls in the module's ``StepRecord``, and applies the global mean."""
+
+    _context = 0  # of the model, if it has RoPE
 
     def __init__(self) -> None:
         self.global_mean: GlobalMean | None = None
@@ -33,6 +36,20 @@ class StepTracker(PatchingCallback):
         record.is_open, record.calls, record.has_own_objective = True, [], False
 
     on_validation_batch_start = on_test_batch_start = _start_step
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._context = rope_context(getattr(pl_module, "model", pl_module))
+
+    on_validation_start = on_test_start = on_train_start
+
+    def _check_lengths(self, trainer: Trainer, pl_module: Any, *_: Any, **__: Any) -> None:
+        for call in step_record(pl_module).calls if self._context else ():
+            if (width := call.batch.labels.shape[-1]) > self._context:
+                documents = call.batch.documents
+                lengths = [width] if documents is None else [span.length for span in documents.real]
+                warn_beyond_context(self._context, max(lengths, default=0))
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = _check_lengths
 
     def on_before_backward(self, trainer: Trainer, pl_module: Any, loss: Tensor) -> None:
         if self.global_mean is not None:
