@@ -121,8 +121,9 @@ def _training_copy(module: nn.Module, upcast: bool) -> tuple[Any, int]:
         chunked = find_chunked(copy)
         causal, packing = chunked is None or chunked.causal, packing_of(chunked)
         copy = ChunkedLMModule(
-            copy, causal=causal, document_isolation=packing.isolation, attend_across_documents=packing.attend_across
-        )
+            copy, causal=causal, document_isolation=packing.isolation, attend_across_documents=packing.attend_across,
+            share_prefixes=packing.share_prefixes,
+        )  # fmt: skip
     model = copy._language_model()
     if not (copy.training and (model is None or model.training)):  # otherwise a frozen part keeps its eval mode
         for part in copy.modules():
@@ -202,6 +203,10 @@ def _find_cause(sides: Sides, rows: Rows) -> tuple[str, list[Comparison], str]:
         unchunk_backbone(sides.module)
         if agrees("without chunk_backbone", rows):
             return "chunk_backbone", evidence, "The difference goes away without chunk_backbone. Train without it."
+    if sides.module.share_prefixes:
+        sides.module.share_prefixes = False
+        if agrees("without share_prefixes", rows):
+            return "share_prefixes", evidence, "The difference goes away without share_prefixes. Train without it."
     if rows.documents and rows.documents[0].length < rows.targets.numel():
         longest = max(rows.scored(), key=lambda document: document.length)
         # A model that takes only some lengths may fail on one document. Its packing is the likelier cause.

@@ -29,7 +29,8 @@ class CheckReport:
         loss_error: The loss's relative error. NaN if nothing could be compared.
         gradient_error: The largest relative error of any parameter's gradient.
         worst_parameter: The name of that parameter.
-        feature: What causes a difference, if any: "document_isolation", "chunk_backbone" or "chunk_head".
+        feature: What causes a difference, if any: "document_isolation", "chunk_backbone", "share_prefixes" or
+            "chunk_head".
         unchecked: What could not be compared, each with the reason.
         notes: What was compared, and how the batch was cut.
         comparisons: The table's rows. The first is the one that the errors above describe.

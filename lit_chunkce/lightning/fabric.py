@@ -32,6 +32,7 @@ class ChunkedLMHook:
         chunk_backbone: Also give each model ``chunk_backbone``. A dict holds its options.
         attend_across_documents: Let the documents of a packed row see each other.
         document_isolation: As for ``ChunkedLMModule``.
+        share_prefixes: Rows that start alike compute their common start once.
         loss_options: As in ``LossOptions``.
 
     Example:
@@ -52,11 +53,12 @@ class ChunkedLMHook:
         chunk_backbone: bool | dict[str, Any] = False,
         attend_across_documents: bool = False,
         document_isolation: str = "auto",
+        share_prefixes: bool = False,
         **loss_options: Unpack[LossKeywords],
     ) -> None:
         check_option_names("ChunkedLMHook", loss_options)
         LossOptions(**loss_options)
-        Packing(document_isolation, attend_across_documents)
+        Packing(document_isolation, attend_across_documents, share_prefixes)
         self._backbone = backbone.backbone_options(chunk_backbone)
         self._arguments: dict[str, Any] = {
             "head": head,
@@ -64,6 +66,7 @@ class ChunkedLMHook:
             "causal": causal,
             "attend_across_documents": attend_across_documents,
             "document_isolation": document_isolation,
+            "share_prefixes": share_prefixes,
             **loss_options,
         }
         self._skipped: list[weakref.ref[nn.Module]] = []

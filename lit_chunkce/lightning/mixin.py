@@ -66,6 +66,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         attend_across_documents: bool | None = None,
         document_isolation: str | None = None,
         exact_resume: bool | None = None,
+        share_prefixes: bool | None = None,
         **loss_options: Unpack[LossKeywords],
     ) -> Self:
         """Change the settings that you name.
@@ -79,6 +80,7 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
             document_isolation: How packed documents are kept apart. "auto" finds a way that is right for the model,
                 "model" says that it does so itself, and "split" gives each document a row of its own.
             exact_resume: Stop on a signal and resume exactly. False leaves both to Lightning.
+            share_prefixes: Rows that start alike compute their common start once.
             loss_options: As in ``LossOptions``.
 
         Returns:
@@ -88,9 +90,10 @@ class ChunkedLMMixin(RequestPath, TrainerGuest):
         merged: dict[str, Any] = {**self._loss_options, **loss_options}
         LossOptions(**merged)
         across = self.attend_across_documents if attend_across_documents is None else attend_across_documents
-        packing = Packing(self.document_isolation if document_isolation is None else document_isolation, across)
+        shares = self.share_prefixes if share_prefixes is None else share_prefixes
+        packing = Packing(self.document_isolation if document_isolation is None else document_isolation, across, shares)
         self.document_isolation, self.attend_across_documents = packing.isolation, packing.attend_across
-        self._loss_options, self._found_head = merged, None
+        self.share_prefixes, self._loss_options, self._found_head = shares, merged, None
         if head is not None:
             self._head = (head,)
             if self._step_record is not None:

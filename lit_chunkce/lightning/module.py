@@ -68,6 +68,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         exact_resume: Stop on a signal, write checkpoints safely and resume exactly. False leaves these to Lightning.
         document_isolation: How packed documents are kept apart. "auto" finds a way that is right for the model,
             "model" says that it does so itself, and "split" gives each document a row of its own.
+        share_prefixes: Rows that start alike, as a prompt's answers do, compute their common start once.
         loss_options: As in LossOptions.
 
     Example:
@@ -102,6 +103,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         attend_across_documents: bool = False,
         exact_resume: bool = True,
         document_isolation: str = "auto",
+        share_prefixes: bool = False,
         **loss_options: Unpack[LossKeywords],
     ) -> None:
         super().__init__()
@@ -125,7 +127,8 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
             self._prepare_model()
         self.configure_chunked_loss(
             head=head, causal=causal, global_mean=global_mean, label_argument=label_argument,
-            attend_across_documents=attend_across_documents, document_isolation=document_isolation, **loss_options,
+            attend_across_documents=attend_across_documents, document_isolation=document_isolation,
+            share_prefixes=share_prefixes, **loss_options,
         )  # fmt: skip
         self._types = None if types is None else type_names(types)
         self._token_bytes = None if token_bytes is None else byte_table(token_bytes)

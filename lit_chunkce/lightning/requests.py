@@ -42,6 +42,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
     causal = True
     attend_across_documents = False
     document_isolation = "auto"
+    share_prefixes = False
 
     _head: tuple[HeadLike | None] = (None,)  # in a tuple, so that a module is not registered twice
     _label_argument: str | None = None
@@ -101,7 +102,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
 
     @property
     def _packing(self) -> Packing:
-        return Packing(self.document_isolation, self.attend_across_documents)
+        return Packing(self.document_isolation, self.attend_across_documents, self.share_prefixes)
 
     def _score(
         self, given: Any, task: ModelTask, teacher: nn.Module | None = None, aux_loss: Tensor | None = None
@@ -144,7 +145,8 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
             return self._read_for_model(given, model, chunked, options)
         # Finding the documents breaks a compiled graph, so there it is done only for batches that mark them.
         is_marked = isinstance(given, Mapping) and any(given.get(name) is not None for name in DOCUMENT_KEYS)
-        read = _read_untraced if is_marked and not self.attend_across_documents else read_batch
+        needs_values = (is_marked or self.share_prefixes) and not self.attend_across_documents
+        read = _read_untraced if needs_values else read_batch
         return read(
             given,
             causal=self.causal,

@@ -59,12 +59,12 @@ def _packed_call(
         inputs = inputs if isolation == "none" else _with_restarts(inputs, batch)
         plan = _plan_for(call, batch, inputs, documents, isolation)
     elif isolation == "auto" and not is_traced and (documents := _long_rows(call, batch, kwargs)) is not None:
-        outcome = _outcome_for(call, batch, inputs, documents, isolation)
+        outcome = outcome_for(call, batch, inputs, documents, isolation)
         plan = Plan(masks=True) if outcome.plan.masks and not (outcome.plan.split or any(outcome.refusals)) else None
     if plan is None or documents is None:
         yield kwargs
         return
-    documents = _whole_rows(documents.shape, documents.device) if isolation == "none" else documents
+    documents = whole_rows(documents.shape, documents.device) if isolation == "none" else documents
     inputs = inputs if isolation == "none" else call.prepare(plan, documents, inputs)
     with call.applying(plan, documents, inputs):
         yield as_arguments(inputs)[1]
@@ -121,10 +121,10 @@ def _long_rows(call: PackedModel, batch: Batch, kwargs: dict[str, Any]) -> Docum
     is_compiled = any(type(part).__name__ == "OptimizedModule" for part in model.modules())  # keep its graph whole
     if attention_implementation(call.base.config) not in ("sdpa", "eager") or is_compiled or is_sharded(model):
         return None
-    return _whole_rows((len(ids), ids.shape[1]), ids.device) if batch.layout is None else batch.documents
+    return whole_rows((len(ids), ids.shape[1]), ids.device) if batch.layout is None else batch.documents
 
 
-def _whole_rows(shape: tuple[int, int], device: torch.device) -> Documents:
+def whole_rows(shape: tuple[int, int], device: torch.device) -> Documents:
     return Documents.of_lengths([[shape[1]]] * shape[0], shape[1], device)
 
 
@@ -141,7 +141,7 @@ def _plan_for(call: Packed, batch: Batch, inputs: Inputs, documents: Documents, 
             "A sharded model needs position_ids in a batch with packed rows, or with left padding that its forward "
             "takes no attention_mask for."
         )
-    outcome = _outcome_for(call, batch, inputs, documents, isolation)
+    outcome = outcome_for(call, batch, inputs, documents, isolation)
     if refusal := outcome.refusals[any(part.training for part in call.model.modules())]:
         if must_isolate:
             raise _refusal(call.name, refusal)
@@ -157,7 +157,7 @@ def _plan_for(call: Packed, batch: Batch, inputs: Inputs, documents: Documents, 
     return None if outcome.plan.split and is_plain else outcome.plan
 
 
-def _outcome_for(call: Packed, batch: Batch, inputs: Inputs, documents: Documents, isolation: Isolation) -> Outcome:
+def outcome_for(call: Packed, batch: Batch, inputs: Inputs, documents: Documents, isolation: Isolation) -> Outcome:
     """A model is analysed again only when its modules, its adapter or the inputs of its tokens are other ones."""
     per_token = [name for name, value in inputs.items() if getattr(value, "shape", ())[:2] == documents.shape]
     key = (

@@ -24,6 +24,7 @@ from lit_chunkce.ops.device_profile import planned_device
 def attend_within_documents(
     query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int], *,
     causal: bool = True, window: int | None = None, scale: float | None = None, dropout: float = 0.0,
+    key_lengths: Sequence[int] | None = None,
 ) -> Tensor:  # fmt: skip
     """Each token attends to its own document only.
 
@@ -36,20 +37,23 @@ def attend_within_documents(
         window: How many tokens a causal token sees, itself included. By default all.
         scale: Of the scores. By default 1 / sqrt(head_dim).
         dropout: On the attention weights.
+        key_lengths: If ``key`` holds longer documents than ``query``, whose tokens are then the last of each.
 
     Returns:
         [tokens, heads, the head_dim of ``value``].
     """
-    is_varlen = has_varlen_kernel(query, value, dropout)
-    window = window if window is not None and window < max(lengths) else None
+    is_varlen, key_lengths = has_varlen_kernel(query, value, dropout), key_lengths or lengths
+    window = window if window is not None and window < max(key_lengths) else None
     if is_varlen or not takes_grouped_queries(query.device):
         key, value = (_for_each_head(query, x) for x in (key, value))
     if is_varlen:
         q, k, v = (_aligned(x.to(_kernel_dtype(query))) for x in (query, key, value))
         offsets = cumulative_lengths(lengths, query.device)
+        key_offsets = offsets if key_lengths is lengths else cumulative_lengths(key_lengths, query.device)
         return flash_attention(
-            q, k, v, offsets, max(lengths), causal=causal, window=window, scale=scale, dropout=dropout
-        )
+            q, k, v, offsets, max(lengths), causal=causal, window=window, scale=scale, dropout=dropout,
+            key_offsets=key_offsets, longest_keys=max(key_lengths),
+        )  # fmt: skip
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         with without_cudnn(q.device):
@@ -64,14 +68,22 @@ def attend_within_documents(
         k, v = (x[:, :, keys.start : keys.stop] for x in (k, v))
         return attend(q, k, v, band(queries, keys, window, q.device))
 
-    runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
-    sizes = [length * count for length, count in runs]
-    pieces = zip(runs, *(x.split(sizes) if len(runs) > 1 else [x] for x in (query, key, value)), strict=True)
+    runs = [(pair, len(list(same))) for pair, same in itertools.groupby(zip(lengths, key_lengths, strict=True))]
+
+    def in_runs(x: Tensor, side: int) -> Sequence[Tensor]:
+        return x.split([pair[side] * count for pair, count in runs]) if len(runs) > 1 else [x]
+
+    pieces = zip(runs, in_runs(query, 0), in_runs(key, 1), in_runs(value, 1), strict=True)
     outputs = []
-    for (length, count), *tensors in pieces:
-        q, k, v = (x.unflatten(0, (count, length)).transpose(1, 2) for x in tensors)
-        is_fused = _has_fused_kernel(query, value, dropout) and (window is None or length <= window)
-        attended = attend(q, k, v) if is_fused else in_tiles(attend_tile, q, k, v)
+    for ((length, keys), count), *tensors in pieces:
+        q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in tensors)
+        is_fused = _has_fused_kernel(query, value, dropout) and (window is None or keys <= window)
+        if is_fused and length == keys:
+            attended = attend(q, k, v)
+        elif is_fused and 2 * length > keys:  # idle queries in front cost less than a mask, which skips nothing
+            attended = attend(F.pad(q, (0, 0, keys - length, 0)), k, v)[:, :, -length:]
+        else:
+            attended = in_tiles(attend_tile, q, k, v)
         outputs.append(attended.transpose(1, 2).flatten(0, 1))
     return joined(outputs, 0)
 
@@ -104,8 +116,12 @@ def _has_fused_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
 
 
 def in_tiles(attend: Callable[[range, Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """``attend(places, queries, k, v)`` on a few queries at a time. All tensors are [batch, heads, length, dim]."""
-    tiles = tiles_of(q.shape[2], q.device)
+    """``attend(places, queries, k, v)`` on a few queries at a time. All tensors are [batch, heads, length, dim].
+
+    The places count from the first key, and the last query has that of the last key.
+    """
+    earlier = k.shape[2] - q.shape[2]
+    tiles = [range(earlier + tile.start, earlier + tile.stop) for tile in tiles_of(q.shape[2], q.device)]
     if len(tiles) > 1 and torch.is_grad_enabled():  # the tiles' scores would add up to a square
         attend = functools.partial(checkpoint, attend, use_reentrant=False)
     parts = q.split(list(map(len, tiles)), 2)

@@ -24,8 +24,8 @@ from lit_chunkce.packing.rotary import frequencies_by_document
 from lit_chunkce.packing.running import Step, carry_into_backward, running
 from lit_chunkce.packing.shared import Shared
 from lit_chunkce.packing.split import (
-    Groups,
     changing_head_inputs,
+    groups_of,
     parameters_of,
     required_by,
     split_in_body,
@@ -38,14 +38,15 @@ uncompiled = Shared(lambda: torch.compiler.set_stance("force_eager"))
 
 @contextlib.contextmanager
 def _step(model: nn.Module, plan: Plan, documents: Documents, inputs: Inputs, is_trial: bool) -> Iterator[Step]:
-    step = Step(plan, documents, inputs.get("position_ids"), is_trial)
+    # A trial of branches runs their attention too, to see whether it is causal and has no dropout.
+    step = Step(plan, documents, inputs.get("position_ids"), is_trial and plan.branches is None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(running(step))
         if plan.masks:
             stack.enter_context(document_masks)
         if plan.rescales_rope:
             stack.enter_context(frequencies_by_document(model, step))
-        if plan.split or plan.looks_ahead:
+        if (plan.split and plan.branches is None) or plan.looks_ahead:
             stack.enter_context(uncompiled)
         yield step
     if plan.masks and not step.masks_made:
@@ -99,9 +100,9 @@ class PackedModel:
         with contextlib.ExitStack() as stack:
             step = stack.enter_context(_step(self.model, plan, documents, inputs, observer is not None))
             if plan.split == "body":
-                stack.enter_context(split_in_body(self.bodies, Groups(self.model, plan, step, observer or Observer())))
+                stack.enter_context(split_in_body(self.bodies, groups_of(self.model, plan, step, observer)))
             elif plan.split:
-                groups = Groups(self.model, plan, step, observer or Observer())
+                groups = groups_of(self.model, plan, step, observer)
                 stack.enter_context(split_until_heads(self.owner, groups, (*LABEL_KEYS, self.own_labels)))
             elif plan.reads_documents and observer is None and torch.is_grad_enabled():
                 stack.enter_context(self._carried_into_backward(plan, step, inputs))
@@ -195,7 +196,7 @@ class PackedHiddenStates:
     ) -> tuple[Any, Step]:
         with _step(self.model, plan, documents, inputs, observer is not None) as step:
             if plan.split:
-                groups, names = Groups(self.model, plan, step, observer or Observer()), list(map(str, inputs))
+                groups, names = groups_of(self.model, plan, step, observer), list(map(str, inputs))
                 batches = (groups.start(index, inputs, names, takes_mask=False) for index in range(len(groups)))
                 return groups.merge([self.function(as_arguments(batch)[1]) for batch in batches]), step
             output = self.function(as_arguments(inputs)[1])

@@ -14,6 +14,7 @@ from lit_chunkce.documents import Documents, read_layout
 from lit_chunkce.model.flow import attention_stand_in, is_following, not_followed
 from lit_chunkce.packing import running
 from lit_chunkce.packing.attention import attend_within_documents, band, takes_grouped_queries
+from lit_chunkce.packing.prefixes import Branches, keys_and_values
 
 _read_positions: Any = WeakIdKeyDictionary()  # so that a model waits for the device once, not once a layer
 
@@ -80,7 +81,8 @@ def _attend(
         return _attend_whole_rows(query, key, value, mask, scale, dropout)
     lengths = [length] * rows if documents is None else documents.lengths
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    attended = attend_within_documents(q, k, v, lengths, window=window, scale=scale, dropout=dropout)
+    k, v, keys = keys_and_values(documents, k, v)
+    attended = attend_within_documents(q, k, v, lengths, window=window, scale=scale, dropout=dropout, key_lengths=keys)
     return attended.unflatten(0, (rows, length)).transpose(1, 2)
 
 
@@ -101,7 +103,10 @@ def _documents_of(position_ids: Tensor | None, query: Tensor) -> Documents | Non
         step.read()
         return None
     is_own = position_ids is None or (step is not None and _is_same_tensor(position_ids, step.position_ids))
-    if step is not None and not step.plan.split and is_own:
+    has_branches = step is not None and isinstance(step.documents, Branches)
+    if has_branches and not is_own:
+        raise ValueError("document_attention needs the batch's own position_ids, or none, where rows share a start.")
+    if step is not None and (has_branches or not step.plan.split) and is_own:
         if step.documents.shape != shape:
             raise ValueError(
                 f"The running step has rows of shape {step.documents.shape}, but document_attention got a query of "

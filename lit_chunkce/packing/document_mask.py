@@ -26,6 +26,7 @@ from lit_chunkce.model.flow import attention_stand_in, not_followed
 from lit_chunkce.model.flow.lengths import without_lengths
 from lit_chunkce.packing import attention
 from lit_chunkce.packing.plan import LENGTH_ARGUMENTS
+from lit_chunkce.packing.prefixes import Branches, keys_and_values
 from lit_chunkce.packing.running import running_step
 from lit_chunkce.packing.shared import Shared
 
@@ -77,6 +78,8 @@ class DocumentMask:
         causal, sliding = masking_utils.causal_mask_function, masking_utils.sliding_window_causal_mask_function
         if _is_same(self.rule, causal if self.window is None else sliding(self.window)):
             return "band"
+        if isinstance(self.documents, Branches):  # the rule takes places in the row, and a branch's keys have several
+            return "other"
         is_band = torch.ones((), dtype=torch.bool, device=self.documents.device)  # reading it waits for the device
         for span in self.documents.real:
             reach = span.length if self.window is None else 2 * self.window
@@ -141,6 +144,8 @@ def _attend(
     if mask.is_trial:
         return attention_stand_in(query, key, value).transpose(1, 2).to(value.dtype).contiguous(), None
     kwargs = {name: given for name, given in kwargs.items() if name not in (*LENGTH_ARGUMENTS, "position_ids")}
+    if isinstance(documents, Branches) and mask.pattern != "band":
+        raise ValueError("Attention has another rule than a causal one, with or without a sliding window.")
     lengths = documents.lengths
 
     def attend_tile(span: Span, queries: range, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -154,17 +159,21 @@ def _attend(
         return attended.transpose(1, 2)
 
     flat = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]  # [tokens, heads, dim]
+    flat[1], flat[2], longer = keys_and_values(documents, flat[1], flat[2])
+    key_lengths = longer or lengths
     if "flash" in mask.implementation:
         offsets = attention.cumulative_lengths(lengths, query.device)
-        kwargs |= dict(zip(LENGTH_ARGUMENTS, (offsets, offsets, max(lengths), max(lengths)), strict=True))
+        key_offsets = attention.cumulative_lengths(longer, query.device) if longer else offsets
+        kwargs |= dict(zip(LENGTH_ARGUMENTS, (offsets, key_offsets, max(lengths), max(key_lengths)), strict=True))
         output = function(module, *map(_as_row, flat), None, **kwargs)[0][0]
     elif function is sdpa_attention_forward and mask.pattern != "other":
         output = attention.attend_within_documents(
             flat[0], flat[1], flat[2], lengths, causal=mask.pattern == "band", window=mask.window,
-            scale=kwargs.get("scaling"), dropout=kwargs.get("dropout") or 0.0,
+            scale=kwargs.get("scaling"), dropout=kwargs.get("dropout") or 0.0, key_lengths=key_lengths,
         )  # fmt: skip
     else:
-        pieces = zip(documents.spans, *(map(_as_row, x.split(lengths)) for x in flat), strict=True)
+        parts = (x.split(sizes) for x, sizes in zip(flat, (lengths, key_lengths, key_lengths), strict=True))
+        pieces = zip(documents.spans, *(map(_as_row, part) for part in parts), strict=True)
         rows = [attention.in_tiles(functools.partial(attend_tile, span), q, k, v) for span, q, k, v in pieces]
         output = attention.joined([row[0].transpose(0, 1) for row in rows], 0)
     return output.unflatten(0, documents.shape).contiguous(), None

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from lit_chunkce.documents import DOCUMENT_KEYS
+from lit_chunkce.packing.prefixes import Branches
 
 Inputs = dict[str | int, Any]  # a call's arguments: by name, or by place
 Isolation = Literal["auto", "model", "split", "none"]  # "none" lets documents see each other
@@ -30,6 +31,7 @@ class Plan:
         rescales_rope: The rotary frequencies depend on the length, so each document gets its own.
         reads_documents: The model may call ``document_attention``.
         ignores_documents: That function is to attend across them.
+        branches: With ``split``, the documents get this one row instead, in which their common starts lie once.
     """
 
     masks: bool = False
@@ -43,6 +45,7 @@ class Plan:
     rescales_rope: bool = False
     reads_documents: bool = False
     ignores_documents: bool = False
+    branches: Branches | None = None
 
 
 class Observer:

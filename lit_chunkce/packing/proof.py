@@ -11,7 +11,7 @@ The reasons come from ``model.flow``, which follows the tokens through the opera
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +41,7 @@ class Outcome:
     reason: str = ""
     refusals: tuple[str, str] = ("", "")
     is_reported: bool = False
+    prefix_verdicts: dict[object, Any] = field(default_factory=dict)  # what ``share.py`` has found since
 
 
 def choose_plan(samples: Samples, always_split: bool) -> Outcome:
@@ -51,6 +52,11 @@ def choose_plan(samples: Samples, always_split: bool) -> Outcome:
             return _Proof(samples, always_split).outcome()
     finally:
         torch.clear_autocast_cache()  # its copies of the weights belong to the trials' graphs
+
+
+def has_side_losses(samples: Samples, plan: Plan, training: bool) -> bool:
+    """Whether what ``plan`` splits may take a loss over its own tokens."""
+    return any(_Proof(samples, always_split=False).side_losses(plan, training))
 
 
 class _Proof:
@@ -77,7 +83,7 @@ class _Proof:
         if plan.split == "heads" and self.call.chunked is None and not self.call.is_hidden_states:
             failure = f"{reason or 'each is to get a row'}, which needs chunk_head(model) first"
             return Outcome(plan, refusals=(failure, failure))
-        watched = [self._side_losses(plan, training) for training in (False, True)]
+        watched = [self.side_losses(plan, training) for training in (False, True)]
         sharing = self._sharing(plan, findings)
         merges = {mark for marks, _ in watched for mark in marks}
         if merges:  # padding must not count in a mean, and any other loss is taken for each document
@@ -153,7 +159,7 @@ class _Proof:
         """A stock model's kernels from other packages cannot be followed, and count as its own."""
         return finding.library.startswith("transformers.") or (self.is_stock and finding.kind in ("unknown", "fails"))
 
-    def _side_losses(self, plan: Plan, training: bool) -> tuple[set[str], str]:
+    def side_losses(self, plan: Plan, training: bool) -> tuple[set[str], str]:
         """The kinds of loss that the calls return for merging, and why the model cannot run in several."""
         documents, inputs = self.samples.of(plan, [[SHORT, 5]], SHORT + 5)
         watch = SideLosses(any(weight.requires_grad for weight in self.call.model.parameters()))

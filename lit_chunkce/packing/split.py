@@ -20,15 +20,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lit_chunkce._compat.transformers_attention import pretrained_modules
+from lit_chunkce._untraced import untraced
 from lit_chunkce.documents import Documents, Span
 from lit_chunkce.head.capture.heads import replacing_head_input
 from lit_chunkce.model.errors import UnsupportedModelError
+from lit_chunkce.model.flow import tensors_in
 from lit_chunkce.model.override import overriding
 from lit_chunkce.model.wrappers import base_model, is_under_fsdp
 from lit_chunkce.ops.sharding import is_distributed
 from lit_chunkce.packing.far_targets import SkipLosses
 from lit_chunkce.packing.plan import EndOfCall, Inputs, Observer, Plan, as_arguments, as_inputs, describes_packing
-from lit_chunkce.packing.running import Step
+from lit_chunkce.packing.prefixes import Branches
+from lit_chunkce.packing.running import Step, carry_into_backward
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:
@@ -126,6 +129,7 @@ class Groups:
         self.observer.group_starts(regrouped, layout.shape)
         return regrouped
 
+    @untraced
     def merge(self, outputs: list[Any]) -> Any:
         """One output for the packed rows, from one for each group."""
         last = outputs[-1]
@@ -161,6 +165,45 @@ class Groups:
         index = documents.per_token([sources.get(span, 0) for span in documents.spans])
         index = (index + documents.position_ids() * documents.attention_mask()).flatten()
         return torch.cat(outputs).index_select(0, index.to(outputs[0].device))
+
+
+class _BranchRow(Groups):
+    """One group of one row, which holds each distinct token of the documents once."""
+
+    def __init__(self, branches: Branches, plan: Plan, step: Step, observer: Observer) -> None:
+        self.documents, self.plan, self.step, self.observer = step.documents, plan, step, observer
+        self.branches, self.groups, self.real_groups = branches, [list(branches.spans)], 1
+        self.given: list[Tensor] = []
+
+    def shape(self, index: int) -> tuple[int, int]:
+        return self.branches.shape
+
+    @untraced
+    def start(self, index: int, inputs: Inputs, required: Collection[str], takes_mask: bool) -> Inputs:
+        shape, sources = self.documents.shape, self.branches.sources
+        row = {name: value for name, value in inputs.items() if not describes_packing(name, value, shape)}
+        for name, value in row.items():
+            if isinstance(value, Tensor) and value.shape[:2] in (shape, (1, shape[1])):
+                flat = value.expand(shape[0], *value.shape[1:]).flatten(0, 1)
+                row[name] = flat.index_select(0, sources.to(value.device))[None]
+        # Without a mask, transformers would look for documents in the positions.
+        if takes_mask or row.get("attention_mask") is not None:
+            row["attention_mask"] = self.branches.attention_mask()
+        self.step.documents, self.step.position_ids = self.branches, row.get("position_ids")
+        self.given = list(tensors_in(row))
+        return row
+
+    @untraced
+    def _put_back(self, outputs: list[Tensor]) -> Tensor:
+        if self.step.is_recomputed:
+            carry_into_backward(self.step, outputs, self.given)
+        return outputs[0].index_select(0, self.branches.places.to(outputs[0].device))
+
+
+def groups_of(model: nn.Module, plan: Plan, step: Step, observer: Observer | None) -> Groups:
+    if plan.branches is not None:
+        return _BranchRow(plan.branches, plan, step, observer or Observer())
+    return Groups(model, plan, step, observer or Observer())
 
 
 @contextlib.contextmanager

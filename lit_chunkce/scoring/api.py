@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar, Unpack
 
 from torch import nn
@@ -32,7 +33,7 @@ class BatchForward(ChunkedForward):
     def call_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch, args, kwargs = read_call(self.module, self, args, kwargs, self.packing, self.reads_padding)
         kwargs |= batch.label_arguments | ({} if batch.weights is None else {"token_weights": batch.weights})
-        if batch.layout is None:
+        if batch.layout is None and not self.packing.share_prefixes:
             task = ModelTask(Request("loss", self.options), is_direct=True)
             task = task.with_batch(batch, self.info.last_pass is None)
             return self.score(task, self.__wrapped__, args, kwargs)
@@ -53,6 +54,7 @@ def chunk_head(
     causal: bool = True,
     document_isolation: str | None = None,
     attend_across_documents: bool = False,
+    share_prefixes: bool = False,
     **loss_options: Unpack[LossKeywords],
 ) -> Model:
     """From now on, ``model(input_ids, labels=labels)`` gives ``.loss`` and ``.stats`` and builds no logits.
@@ -68,6 +70,7 @@ def chunk_head(
         document_isolation: As for ``ChunkedLMModule``. By default packed rows are "auto", and the labels of padded
             rows count as they do in the model's own loss.
         attend_across_documents: Let the documents of a packed row see each other.
+        share_prefixes: Rows that start alike compute their common start once, in calls with labels.
         loss_options: As in ``LossOptions``.
 
     Returns:
@@ -85,8 +88,8 @@ def chunk_head(
     check_option_names("chunk_head", loss_options)
     core = unwrap(model)
     forward = BatchForward(core, head_candidates(core, head), LossOptions(**loss_options), label_argument, causal)
-    forward.packing = Packing(document_isolation or "auto", attend_across_documents)
-    forward.reads_padding, forward.ties = document_isolation is not None, find_ties(core)
+    forward.packing = Packing(document_isolation or "auto", attend_across_documents, share_prefixes)
+    forward.reads_padding, forward.ties = document_isolation is not None or share_prefixes, find_ties(core)
     unchunk_head(core)
     core.register_forward_pre_hook(forward.install().name_owner, with_kwargs=True)
     return model
@@ -122,7 +125,7 @@ def separate_documents(model: nn.Module, batch: Mapping[str, Any]) -> contextlib
     kwargs = dict(as_fields(batch))
     if "input_ids" in kwargs and "input_ids" not in signature.names and signature.positional:
         kwargs[signature.positional[0]] = kwargs.pop("input_ids")
-    packing = packing_of(chunked)
+    packing = replace(packing_of(chunked), share_prefixes=False)  # the caller may still change the inputs
     call = read_call(model, chunked, (), kwargs, packing)
     call.kwargs.update({name: batch[name] for name in ("labels", "token_weights") if name in batch})
     if any(batch.get(name) is not None for name in (call.batch.label_key, *LOSS_MASKS)):

@@ -28,8 +28,11 @@ class Packing:
 
     isolation: str = "auto"
     attend_across: bool = False
+    share_prefixes: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.share_prefixes, bool):
+            raise TypeError(f"share_prefixes must be True or False, got {self.share_prefixes!r}.")
         check_choice("document_isolation", self.isolation, ("auto", "model", "split"))
         if self.attend_across and self.isolation == "split":
             raise ValueError("document_isolation='split' keeps documents apart, and attend_across_documents does not.")

@@ -23,12 +23,18 @@ from lit_chunkce.ops.checks import check_labels
 from lit_chunkce.ops.request import Head
 from lit_chunkce.ops.score import score
 from lit_chunkce.packing.api import packed_hidden_states
+from lit_chunkce.packing.share import shared_hidden_states
 from lit_chunkce.scoring.calls import Packing
 
 
 def hidden_states_of(module: Any, batch: Batch, packing: Packing) -> tuple[Tensor, dict[str, Tensor]]:
     """The module's hidden states with each document as if alone, and the extra losses that came with them."""
-    if batch.values is None and torch.compiler.is_compiling():
+    shared = None
+    if packing.share_prefixes:
+        shared = shared_hidden_states(module, module.hidden_states, batch, isolation=packing.way)
+    if shared is not None:
+        returned = shared
+    elif batch.values is None and torch.compiler.is_compiling():
         if batch.layout is not None and packing.way in ("auto", "split"):
             refuse_if(
                 batch.layout.starts[..., 1:].any(),

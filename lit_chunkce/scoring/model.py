@@ -18,6 +18,7 @@ from lit_chunkce.model.wrappers import is_under_fsdp, unwrap
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.request import Request
 from lit_chunkce.packing.api import LONG_ROW, packed_call
+from lit_chunkce.packing.share import shared_call
 from lit_chunkce.scoring.calls import Call, Packing, across_documents
 
 
@@ -44,6 +45,10 @@ def isolating(
             f"The batch's attention_mask hides tokens from later ones, and {type(unwrap(model)).__name__}.forward "
             "takes no attention_mask. Give it one, or mark packed documents with position_ids."
         )
+    if packing.share_prefixes and chunked is not None:
+        shared = shared_call(model, batch, args, kwargs, chunked=chunked, isolation=packing.way)
+        if shared is not None:
+            return shared
     if batch.needs_isolation or (packing.way == "auto" and batch.labels.shape[-1] >= LONG_ROW):
         return packed_call(model, batch, args, kwargs, chunked=chunked, isolation=packing.way)
     return contextlib.nullcontext(kwargs)
