@@ -21,6 +21,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lit_chunkce._stored.formats import CONFIG_VERSION, check_version
 from lit_chunkce.cli.errors import constructor_errors, parser_message
 from lit_chunkce.cli.runs import choose_checkpoint
+from lit_chunkce.cli.vocabulary import size_vocabulary
 from lit_chunkce.lightning.module import ChunkedLMModule
 from lit_chunkce.lightning.resuming.saved_classes import saved_model
 
@@ -89,6 +90,10 @@ class ConfigCLI(LightningCLI):
             check_version("config_version", self.settings.get("config_version", CONFIG_VERSION), CONFIG_VERSION)
         except ValueError as error:
             parser.error(str(error))
+        try:
+            size_vocabulary(self.settings)  # before a checkpoint is chosen, since its model must be this one
+        except (ValueError, OSError, ImportError) as error:
+            parser.exit(2, f"error: {error}\n")
         self.is_last = self.settings.get("ckpt_path") == "last"
         if (command := self.config.get("subcommand") or self.command) and "trainer" in self.settings:
             self.settings.ckpt_path = choose_checkpoint(self.settings, command, bool(typed))

@@ -13,7 +13,7 @@ import numpy as np
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_chunkce.cli.config import CommandConfig
-from lit_chunkce.data import PythonTextDataModule, TextDataModule
+from lit_chunkce.data import TextDataModule
 from lit_chunkce.data.layout import Layout
 from lit_chunkce.data.report import describe, describe_cuts
 from lit_chunkce.data.template import common_length
@@ -38,8 +38,8 @@ def main(arguments: list[str]) -> None:
         data = config.build_data()
         if not isinstance(data, TextDataModule):
             config.parser.error(f"preview reads a TextDataModule, and `data` is a {type(data).__name__}.")
-        if data.tokenizer is None and not isinstance(data, PythonTextDataModule):
-            data.tokenizer = _model_tokenizer(config)
+        if data.tokenizer is None and not getattr(data, "is_built_in", False):
+            data.tokenizer = _model_tokenizer(config, data)
         with warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", r"Source .*(time\(s\), first at|left out \d+ of|are cut in two)"
@@ -59,10 +59,11 @@ def _flags(parser: LightningArgumentParser) -> None:
     parser.add_argument("--chars", type=int, default=400, help="Longer stretches lose their middle. 0 shows all.")
 
 
-def _model_tokenizer(config: CommandConfig) -> Any:
-    """The tokenizer that ``fit`` would take from the model."""
+def _model_tokenizer(config: CommandConfig, data: TextDataModule) -> Any:
+    """The tokenizer that ``fit`` would take from the model. None if the data trains its own."""
     given = config.settings.get("model.init_args.model.init_args") or {}
-    if not (name := given.get("name") or given.get("pretrained_model_name_or_path")):
+    name = given.get("name") or given.get("pretrained_model_name_or_path")
+    if not (name or data.max_vocab_size):
         config.parser.error("The config names no pretrained model to take a tokenizer from. Set --data.tokenizer.")
     return name
 

@@ -164,6 +164,7 @@ def _experiment(config: dict[str, Any]) -> dict[str, Any]:
         name, given = _class_and_arguments(part)
         is_our_data = prefix == "data" and name.endswith("TextDataModule")
         kept = {key: one for key, one in given.items() if key not in _FREE and (key in _DATA or not is_our_data)}
+        kept = {"sources": None} | kept if is_our_data else kept  # Python's own text once had no such argument
         kept = without_privileges(kept) if name == "load_pretrained" else kept
         found |= ({prefix: name} if name else {}) | {f"{prefix}.{key}": one for key, one in kept.items()}
     given = _class_and_arguments(_logger(config.get("trainer") or {}))[1]

@@ -24,13 +24,12 @@ from tqdm import tqdm
 
 from lit_chunkce._files import replacing
 from lit_chunkce._stored.formats import CACHE_VERSION
-from lit_chunkce._stored.token_cache import DOCUMENT
+from lit_chunkce._stored.token_cache import DOCUMENT, take_over
 from lit_chunkce.data.encoding import UNCOUNTED, Encoder, Passage
 from lit_chunkce.data.keys import refusal
 from lit_chunkce.data.report import Report, describe
 from lit_chunkce.data.shards import Shard
 from lit_chunkce.data.sources import Snapshot, Source
-from lit_chunkce.data.upgrade import take_over
 
 _ATTEMPTS = 3
 _HASHED_TOKENS = 2**18
@@ -165,7 +164,7 @@ def _write(snapshot: Snapshot, encoder: Encoder, earlier: Mapping[int, Path], fo
     with tqdm(desc=f"Reading {name}", unit=" tokens", unit_scale=True, delay=1, disable=None) as progress:
         if snapshot.shards:
             totals = _index_shards(folder, snapshot.shards, encoder, report, progress)
-        elif taken := take_over(earlier, folder, snapshot, encoder):
+        elif taken := take_over(earlier, folder, snapshot, encoder, Report):
             totals, report = {name: taken[0][name] for name in _totals()}, taken[1]
         else:
             passages = encoder.encode(snapshot.documents(report), report)

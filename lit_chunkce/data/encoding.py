@@ -75,7 +75,7 @@ class Encoder:
             if isinstance(document, Record):
                 passages = self._record(where, document, report)
             else:
-                passages = _cut(_with_last_newline(document))
+                passages = cut_into_passages(_with_last_newline(document))
             for passage in passages:
                 batch.append(passage)
                 # The 64 lets empty records fill a batch too.
@@ -98,7 +98,9 @@ class Encoder:
                 documents = self._chat(record, report, notes)
             else:
                 text = record.prompt + record.text
-                documents = [_cut(_blocks(text), [(len(record.prompt), len(text))] if record.text else [])]
+                documents = [
+                    cut_into_passages(in_blocks(text), [(len(record.prompt), len(text))] if record.text else [])
+                ]
         except ValueError as error:
             raise ValueError(f"{where}: {error}.") from error
         for note in notes:
@@ -127,7 +129,7 @@ class Encoder:
         report.rescored_chats += self.template.source is not None or any("weight" in m for m in record.messages or ())
 
         def passages(text: str, spans: list[Span]) -> Iterator[Passage]:
-            for passage in _cut(_blocks(text), spans, [start for start, _ in spans]):
+            for passage in cut_into_passages(in_blocks(text), spans, [start for start, _ in spans]):
                 passage.is_escaped = is_escaped and ESCAPE in passage.context + passage.text
                 yield passage
 
@@ -239,11 +241,13 @@ def _with_last_newline(blocks: Iterable[str]) -> Iterator[str]:
         yield "\n"
 
 
-def _blocks(text: str) -> Iterator[str]:
+def in_blocks(text: str) -> Iterator[str]:
     return (text[start : start + _PASSAGE_CHARS] for start in range(0, len(text), _PASSAGE_CHARS))
 
 
-def _cut(blocks: Iterable[str], spans: list[Span] | None = None, breaks: Sequence[int] = ()) -> Iterator[Passage]:
+def cut_into_passages(
+    blocks: Iterable[str], spans: list[Span] | None = None, breaks: Sequence[int] = ()
+) -> Iterator[Passage]:
     """Passages of bounded length, one of which starts at each of ``breaks``.
 
     ``spans=None`` scores all. A span that began in an earlier passage starts at -1.

@@ -65,3 +65,12 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
             raise ValueError(f"{path}, line {number}: not valid {error.encoding.upper()}. {_ENCODING_ADVICE}") from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path}, from line {number} on: the file is damaged or cut short ({error}).") from None
+
+
+def read_stretch(path: Path, encoding: str | None, start: int, end: int) -> Iterator[str]:
+    """The characters of a text file from ``start`` to ``end``, in pieces."""
+    at = 0
+    for _, piece in read_lines(path, encoding):
+        if inside := piece[max(start - at, 0) : max(end - at, 0)]:
+            yield inside
+        at += len(piece)

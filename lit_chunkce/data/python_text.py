@@ -1,42 +1,43 @@
 """Prose and code that come with every Python, so that a first run needs no download."""
 
-import json
 import sysconfig
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-from lit_chunkce._validation import check_integer
-from lit_chunkce.data.cache import build_folder, cache_key
+from lit_chunkce.data.bpe import trained_tokenizer
+from lit_chunkce.data.cache import cache_key
+from lit_chunkce.data.sources import SourceLike
 from lit_chunkce.data.text import TextDataModule
 
-_END_TOKEN = "<|endoftext|>"
 _CODE_PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "urllib", "xml")
 _VALIDATION_CHARS = 56_000  # of each type: a little under two rows of 8,192 tokens
 _SHORT_PARAGRAPH_CHARS = 40  # headings and "For example:" may repeat
 
 
 class PythonTextDataModule(TextDataModule):
-    """Python's language reference ("prose") and standard library ("code"), with a BPE trained on first use.
+    """Text for a first run, with a BPE that is trained on it.
+
+    Without ``sources`` the text is Python's language reference ("prose") and standard library ("code").
 
     Args:
         seq_len: Tokens in a row.
         batch_size: Rows in a batch, on each rank.
-        vocab_size: The most tokens that the byte-level BPE may learn.
-        packing: Put several documents in a row, in place of padding.
-        weights: The shares of prose and code in training. By default 1 to 2; by size, prose would be a twentieth.
-        cache_dir: Where the tokenizer and the tokens are kept. By default $LIT_CHUNKCE_CACHE, or lit_chunkce in the
-            user's cache folder.
-        seed: Fixes the order of rows.
-        num_workers: Loader processes.
+        vocab_size: The most tokens that the byte-level BPE may learn. None is trained if you give ``tokenizer``.
+        sources: Your own text, as for ``TextDataModule``. Of a source that is one text file, the last 2% validate.
+        val_sources: Sources to validate on.
+        test_sources: Sources to test on.
+        weights: Each source's share of the training rows. For Python's text the default is 1 to 2; by size, prose
+            would be a twentieth.
+        options: The other arguments of ``TextDataModule``, such as ``tokenizer``, ``packing`` and ``cache_dir``.
 
     Example:
         >>> PythonTextDataModule(seq_len=512).types
         ['prose', 'code']
     """
+
+    max_vocab_size: int
 
     def __init__(
         self,
@@ -44,39 +45,43 @@ class PythonTextDataModule(TextDataModule):
         batch_size: int = 1,
         vocab_size: int = 32768,
         *,
-        packing: bool = True,
+        sources: Mapping[str, SourceLike] | None = None,
+        val_sources: Mapping[str, SourceLike] | None = None,
+        test_sources: Mapping[str, SourceLike] | None = None,
         weights: Mapping[str, float] | None = None,
-        cache_dir: str | Path | None = None,
-        seed: int = 0,
-        num_workers: int = 0,
+        **options: Any,
     ) -> None:
-        check_integer("vocab_size", vocab_size, low=257)  # every byte, and the end token
-        splits = {"prose": _split(_read_prose()), "code": _split(_read_code())}
-        held = {name: [{"text": text} for text in val] for name, (_, val) in splits.items()}
+        self.is_built_in = sources is None
+        if self.is_built_in:
+            splits = {"prose": _split(_read_prose()), "code": _split(_read_code())}
+            held = {name: [{"text": text} for text in val] for name, (_, val) in splits.items()}
+            sources = {name: [{"text": text} for text in train] for name, (train, _) in splits.items()}
+            val_sources, test_sources = val_sources or held, test_sources or held
+            weights = {"prose": 1.0, "code": 2.0} if weights is None else weights
+            self._training_texts = [text for train, _ in splits.values() for text in train]
         super().__init__(
-            {name: [{"text": text} for text in train] for name, (train, _) in splits.items()},
-            val_sources=held,
-            test_sources=held,
+            sources,
+            val_sources=val_sources,
+            test_sources=test_sources,
+            vocab_size=vocab_size,
             seq_len=seq_len,
             batch_size=batch_size,
-            packing=packing,
-            weights={"prose": 1.0, "code": 2.0} if weights is None else weights,
-            cache_dir=cache_dir,
-            seed=seed,
-            num_workers=num_workers,
+            weights=weights,
+            **options,
         )
-        self._most_tokens = int(vocab_size)
-        self._training_texts = [text for train, _ in splits.values() for text in train]
+        for source in self._train:
+            source.splits_lone_file = True
 
-    def _default_tokenizer(self) -> Path:
-        def train(scratch: Path) -> None:
-            rank_zero_info(f"Training a tokenizer, once. It is kept in {self.cache_dir}.")
-            _train_bpe(self._training_texts, self._most_tokens).save(str(scratch / "tokenizer.json"))
+    def count_vocabulary(self) -> int:
+        """The size that a model's vocabulary needs. For Python's own text no tokenizer is trained to find it."""
+        return self.max_vocab_size if self.is_built_in and self.tokenizer is None else super().count_vocabulary()
 
+    def _default_tokenizer(self) -> Any:
+        if not self.is_built_in:
+            return super()._default_tokenizer()
         # This folder is as it was in the cache's first version.
-        folder = self.cache_dir / cache_key("bpe", self._most_tokens, self._training_texts, version=1)
-        build_folder(folder, train, lambda found: bool(json.loads((found / "tokenizer.json").read_bytes())))
-        return folder / "tokenizer.json"
+        folder = self.cache_dir / cache_key("bpe", self.max_vocab_size, self._training_texts, version=1)
+        return trained_tokenizer(folder, self._training_texts, self.max_vocab_size)
 
 
 def _read_prose() -> list[str]:
@@ -120,17 +125,3 @@ def _split(documents: list[str]) -> tuple[list[str], list[str]]:
         else:
             train.append(text)
     return train, val
-
-
-def _train_bpe(texts: list[str], vocab_size: int) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
-        special_tokens=[_END_TOKEN],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(texts, trainer)
-    return tokenizer

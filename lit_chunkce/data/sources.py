@@ -4,6 +4,7 @@ import copy
 import hashlib
 import itertools
 import json
+import math
 import os
 import tempfile
 import weakref
@@ -14,7 +15,7 @@ from typing import Any
 
 from lit_chunkce.data import data_sets, readers
 from lit_chunkce.data.checks import check_source_options
-from lit_chunkce.data.files import Kind, kind_of, read_lines, stem_of, suffix_of
+from lit_chunkce.data.files import Kind, kind_of, read_lines, read_stretch, stem_of, suffix_of
 from lit_chunkce.data.folders import find_files
 from lit_chunkce.data.records import Record, names_a_record, parse_record
 from lit_chunkce.data.report import Report
@@ -26,6 +27,7 @@ from lit_chunkce.data.split_names import SPLIT_OF, splits_named
 SourceLike = str | Mapping[str, Any] | Iterable[str | Mapping[str, Any] | Path] | Path
 # A text file comes as its lines, since it may not fit in memory.
 Document = Record | Iterator[str]
+_TAIL = 0.02
 
 
 class Source:
@@ -38,6 +40,7 @@ class Source:
         self.ignored = sorted({key.strip().lower() for key in ignored})
         self.options: Mapping[str, Any] = {}
         self.split: str | None = None  # of its files, if this is a part of a source
+        self.splits_lone_file = False  # see has_tail
         self._parts: dict[str, Source] = {}
         self._found: dict[Path, str | None] | None = None
         self._unsteady = False
@@ -86,6 +89,13 @@ class Source:
             self._parts[split] = copy.copy(self)
             self._parts[split].split = split
         return self._parts[split]
+
+    def has_tail(self) -> bool:
+        """Whether the source is one text file that is read as two documents, so that its end can be held out."""
+        files = self._chosen_files() if self.splits_lone_file and not self.splits() else []
+        return (
+            len(files) == 1 and kind_of(files[0]) is Kind.TEXT and not any(map(data_sets.is_data_set, self._expanded()))
+        )
 
     def locate(self) -> tuple[list[Path], dict[str, Any]]:
         """The files to read, and the data sets by name."""
@@ -190,6 +200,7 @@ class Snapshot:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._files, self._data_sets = source.locate()
+        self.has_tail = source.has_tail()
         tokens = [path for path in self._files if kind_of(path) in (Kind.NPY, Kind.BIN)]
         if tokens and (len(tokens) < len(self._files) or self._data_sets):
             raise ValueError(f"Source {source.name!r} has token shards, such as {tokens[0]}, among other data. Give "
@@ -206,7 +217,11 @@ class Snapshot:
         """Each document, and where it is."""
         source, encoding = self.source, self.source.options.get("encoding")
         for path in self._files:
-            if kind_of(path) is Kind.TEXT:
+            if self.has_tail:
+                size = sum(len(piece) for _, piece in read_lines(path, encoding))
+                cut = size - math.ceil(_TAIL * size)
+                yield from ((str(path), read_stretch(path, encoding, *ends)) for ends in ((0, cut), (cut, size)))
+            elif kind_of(path) is Kind.TEXT:
                 yield str(path), (piece for _, piece in read_lines(path, encoding))
             else:
                 yield from self._records_of(str(path), source.read_file(path, report))
@@ -223,8 +238,9 @@ class Snapshot:
         read = self._hash_stored().hexdigest() if self.shards else self._read
         return read != self.fingerprint or self._stamps != self._stat_files()
 
-    def stored_records(self, kinds: Collection[Kind] = ()) -> Iterator[Any]:
-        """The records as the files of these kinds hold them, or as all files and data sets do."""
+    def stored_records(self, only_csv: bool = False) -> Iterator[Any]:
+        """The records as the files and data sets hold them."""
+        kinds = (Kind.CSV, Kind.TSV) if only_csv else ()
         for path in self._files:
             if kind_of(path) in kinds or not (kinds or kind_of(path) is Kind.TEXT):
                 yield from (raw for _, raw in self.source.read_file(path, Report()))
@@ -246,6 +262,8 @@ class Snapshot:
         digest = hashlib.sha256(json.dumps(self.source.fields, sort_keys=True).encode())
         if self.source.options:
             digest.update(json.dumps(self.source.options, sort_keys=True).encode())
+        if self.has_tail:
+            digest.update(f"tail {_TAIL}".encode())
         if self.source.ignored:
             digest.update(json.dumps(self.source.ignored).encode())
         for path in self._files:

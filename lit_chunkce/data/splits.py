@@ -66,6 +66,8 @@ class Splits:
         train = groups["train"]
         fractions = [self._fraction(source, groups["val"]) for source in train]
         caches = list(map(self.open, train))
+        ends = (self.open(s).hashes[1:] for s, share in zip(train, fractions, strict=True) if share and s.has_tail())
+        seen |= SeenDocuments(drawn=union(ends))  # of a file's two parts, it is the end that validates
         if self.by_source or self.allow_overlap:
             earlier = SeenDocuments() if self.by_source else seen
             alone = zip(caches, fractions, strict=True)

@@ -8,38 +8,27 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader
 
 from lit_chunkce._stored.data_state import upgrade_data_state
 from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.data import checks
-from lit_chunkce.data.batches import Row, RowDataset, collate
-from lit_chunkce.data.cache import TokenCache, cache_root
+from lit_chunkce.data.batches import Row, RowDataset
+from lit_chunkce.data.bpe import SMALLEST_VOCABULARY, tokenizer_of_sources
+from lit_chunkce.data.cache import cache_root
 from lit_chunkce.data.corpus import Corpus, RowSettings
-from lit_chunkce.data.encoding import Encoder
-from lit_chunkce.data.escaping import Escaper
 from lit_chunkce.data.held_out import SeenDocuments
-from lit_chunkce.data.layout import Indices
+from lit_chunkce.data.loaders import Loaders
 from lit_chunkce.data.model_limits import check_fits
-from lit_chunkce.data.sampling import (
-    InterleavingSampler,
-    MixingSampler,
-    Progress,
-    ResumableLoader,
-    ShardSampler,
-    outlive_stop_signals,
-)
+from lit_chunkce.data.sampling import InterleavingSampler, Progress
 from lit_chunkce.data.sources import Source, SourceLike
 from lit_chunkce.data.splits import Splits
-from lit_chunkce.data.template import ChatTemplate, check_variables, load_template
-from lit_chunkce.data.tokenizer import TokenizerView, load_tokenizer
+from lit_chunkce.data.template import check_variables
+from lit_chunkce.data.tokenizing import Tokenizing
 from lit_chunkce.metrics.token_bytes import token_byte_table
-from lit_chunkce.ops.sharding import is_distributed
 
 
-class TextDataModule(LightningDataModule):
+class TextDataModule(Tokenizing):
     """Batches for a causal language model, from named sources of text, completions or chats.
 
     After ``setup()`` it has ``types``, ``token_bytes``, ``vocab_size``, the loaded ``tokenizer``, and
@@ -55,6 +44,7 @@ class TextDataModule(LightningDataModule):
         test_sources: Sources to test on, which are held out likewise. Without them, the test stage scores the
             documents of ``sources`` that the model has not been trained on.
         tokenizer: A name, folder, tokenizer.json or tokenizer object. By default, that of the pretrained model.
+        vocab_size: Without either, train a byte-level BPE of up to this many tokens on ``sources``.
         seq_len: The most tokens in a row. Longer documents are split.
         batch_size: Rows in a batch, on each rank.
         packing: Put several documents in a row, in place of padding. The test stage never packs.
@@ -87,7 +77,6 @@ class TextDataModule(LightningDataModule):
         ['chat', 'notes']
     """
 
-    token_bytes: torch.Tensor
     vocab_size: int
     stop_token_ids: Sequence[int] = ()
     # Under Fabric with tensor parallelism, set this to fabric.strategy.distributed_sampler_kwargs.
@@ -100,6 +89,7 @@ class TextDataModule(LightningDataModule):
         val_sources: Mapping[str, SourceLike] | None = None,
         test_sources: Mapping[str, SourceLike] | None = None,
         tokenizer: str | Any | None = None,
+        vocab_size: int | None = None,
         seq_len: int = 1024,
         batch_size: int = 1,
         packing: bool = True,
@@ -128,6 +118,8 @@ class TextDataModule(LightningDataModule):
         checks.check_weights(weights, list(sources or {}))
         checks.check_names(ignore_keys=ignore_keys, special_tokens_in_messages=special_tokens_in_messages)
         check_variables(chat_template_kwargs or {})
+        if vocab_size is not None:
+            check_integer("vocab_size", vocab_size, low=SMALLEST_VOCABULARY)
         check_integer("seq_len", seq_len, low=2)
         check_integer("batch_size", batch_size, low=1)
         check_integer("seed", seed, low=0)
@@ -147,7 +139,8 @@ class TextDataModule(LightningDataModule):
             ]
             for purpose, group in zip(("train", "val", "test"), groups.values(), strict=True)
         )
-        self.tokenizer: Any = tokenizer
+        self.tokenizer = tokenizer
+        self.max_vocab_size = None if vocab_size is None else int(vocab_size)
         self.seq_len = int(seq_len)
         self.batch_size = int(batch_size)
         self.packing = packing
@@ -166,8 +159,6 @@ class TextDataModule(LightningDataModule):
         self.cache_dir = cache_root(cache_dir)
         self.seed = int(seed)
         self.num_workers = num_workers
-        self._encoder: Encoder | None = None
-        self._caches: dict[Source, TokenCache] = {}
         self._is_prepared = False
         self._corpus = Corpus()
         self._progress = Progress()
@@ -191,11 +182,12 @@ class TextDataModule(LightningDataModule):
             if not self._train:
                 raise ValueError("Training needs `sources`, but only val_sources or test_sources were given.")
             self._progress.reset()  # a checkpoint's state arrives after setup
+        view = self._load_encoder().tokenizer
         if not hasattr(self, "token_bytes"):
-            self.token_bytes = token_byte_table(self._view().original)
+            self.token_bytes = token_byte_table(view.original)
             self.vocab_size = len(self.token_bytes)
         windows = (self.test_stride or self.seq_len, self.test_windows == "disjoint")
-        settings = RowSettings(self.types, self.seq_len, self.packing, *windows, self._view(), self._count)
+        settings = RowSettings(self.types, self.seq_len, self.packing, *windows, view, self._count)
         self._seen_by_module = self._module_attribute("seen_documents")
         self._corpus.set_up(stage, self._splits(), settings, SeenDocuments.from_state_dict(self._seen_by_module))
         self.stop_token_ids = self._corpus.stop_token_ids()
@@ -207,20 +199,12 @@ class TextDataModule(LightningDataModule):
         self._corpus.start_training()
         if module := self.trainer and self.trainer.lightning_module:  # for the next data module that it meets
             self._seen_by_module = vars(module)["seen_documents"] = self._corpus.seen.state_dict()
-        sampler = MixingSampler(
-            rows,
-            *self._replicas_and_rank(),
-            weights=self.weights and {self.types.index(name): weight for name, weight in self.weights.items()},
-            batch_size=self.batch_size,
-            seed=self.seed,
-            progress=self._progress,
-            batch_limit=self._batch_limit,
-        )
-        return ResumableLoader(rows, sampler=sampler, **self._loader_options())
+        weights = self.weights and {self.types.index(name): weight for name, weight in self.weights.items()}
+        return self._loaders().for_training(rows, weights, self.seed, self._progress)
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
         rows = self.rows("val")
-        return self._evaluation_loader(rows, InterleavingSampler) if len(rows) else []
+        return self._loaders().for_evaluation(rows, InterleavingSampler) if len(rows) else []
 
     def test_dataloader(self) -> DataLoader[Row]:
         # A fit under ddp_spawn or ddp_notebook ran in other processes, and handed back only weights and a path.
@@ -232,12 +216,12 @@ class TextDataModule(LightningDataModule):
                 "The fit ran in other processes, so there is no telling which documents it was trained on. Give the "
                 "test stage a ckpt_path, or test_sources."
             )
-        return self._evaluation_loader(rows, ShardSampler)
+        return self._loaders().for_evaluation(rows)
 
     def predict_dataloader(self) -> DataLoader[Row]:
         if "predict" not in self._corpus.rows and "test" in self._corpus.rows:
             self._corpus.lay_out_scoring("predict")
-        return self._evaluation_loader(self.rows("predict"), ShardSampler)
+        return self._loaders().for_evaluation(self.rows("predict"))
 
     def state_dict(self) -> dict[str, Any]:
         # Lightning restores a loader's own state only in mid-epoch, but always restores this.
@@ -302,89 +286,23 @@ class TextDataModule(LightningDataModule):
             check_fits(model, rows, self.vocab_size)
         return rows
 
-    def _module_attribute(self, name: str) -> Any:
-        return getattr(self.trainer.lightning_module, name, None) if self.trainer else None
+    def count_vocabulary(self) -> int:
+        """The size that a model's vocabulary needs. This loads or trains the tokenizer, and needs no ``setup()``."""
+        return self._load_encoder().tokenizer.vocab_size
 
     def _default_tokenizer(self) -> Any:
-        if name := getattr(self._module_attribute("model"), "name_or_path", None):
-            return name
-        raise ValueError(
-            "TextDataModule needs `tokenizer` (a name, a folder, a tokenizer.json or a tokenizer object), since there "
-            "is no pretrained model at trainer.lightning_module.model to take it from."
-        )
-
-    def _view(self) -> TokenizerView:
-        return self._load_encoder().tokenizer
-
-    def _load_encoder(self) -> Encoder:
-        if self._encoder is None:
-            if self.tokenizer is None:
-                options = getattr(self._module_attribute("model"), "tokenizer_options", {})
-                self.tokenizer = load_tokenizer(self._default_tokenizer(), options)
-            self.tokenizer = load_tokenizer(self.tokenizer)
-            if self.chat_template is not None:
-                if not hasattr(self.tokenizer, "apply_chat_template"):
-                    raise ValueError("chat_template needs a transformers tokenizer: give `tokenizer` a name or folder.")
-                self.tokenizer.chat_template = load_template(self.chat_template)
-            view = TokenizerView(self.tokenizer, self.eos_token)
-            if (self.add_bos is not False and view.start_id is None) or (self.add_eos and view.end_id is None):
-                rank_zero_warn(
-                    "The tokenizer has no known end token, so documents go without one. "
-                    "add_bos=False and add_eos=False say that this is meant."
-                )
-            template = ChatTemplate(view, self.chat_template_kwargs or {}, self.add_bos)
-            escaper = Escaper(view, template.text, self.special_tokens_in_messages)
-            self._encoder = Encoder(template, escaper, self.add_bos, self.add_eos, self.allow_template_drops)
-        return self._encoder
+        if self.max_vocab_size is None or getattr(self._module_attribute("model"), "name_or_path", None):
+            return super()._default_tokenizer()
+        return tokenizer_of_sources(self.cache_dir, self._splits().sources()["train"], self.max_vocab_size)
 
     def _forget_files(self) -> None:
         self._caches.clear()
         for source in (*self._train, *self._val, *self._test):
             source.forget_files()
 
-    def _cache(self, source: Source) -> TokenCache:
-        if source not in self._caches:
-            self._caches[source] = TokenCache.open_or_build(self.cache_dir, source, self._load_encoder())
-            template = self._load_encoder().template
-            if (
-                self._caches[source].summary["chats"]
-                and not template.source
-                and hasattr(self.tokenizer, "chat_template")
-            ):
-                self.tokenizer.chat_template = template.text  # so that it is saved with the tokenizer
-        return self._caches[source]
-
     def _splits(self) -> Splits:
         options = (self.val_fraction, self.weights, self.seed, self.allow_overlap)
         return Splits(self._train, self._val, self._test, *options, self._cache)
 
-    def _count(self, ids: Indices) -> Indices:
-        """The bytes, characters and words of tokens whose text was not given."""
-        counts = self._load_encoder().count(self._view().backend.decode(ids.tolist()))
-        counts[0] = int(self.token_bytes[torch.from_numpy(ids)].sum())  # exact even where a character is cut
-        return counts
-
-    def _replicas_and_rank(self) -> tuple[int, int]:
-        if self.trainer is not None or self.distributed_sampler_kwargs is not None:
-            # These count data-parallel ranks only, so tensor-parallel ranks get the same rows.
-            shard = (self.trainer or self).distributed_sampler_kwargs or {}
-            return shard.get("num_replicas", 1), shard.get("rank", 0)
-        if is_distributed():
-            return torch.distributed.get_world_size(), torch.distributed.get_rank()
-        return 1, 0
-
-    def _evaluation_loader(self, rows: RowDataset, sampler: type[ShardSampler]) -> DataLoader[Row]:
-        return DataLoader(rows, sampler=sampler(rows, *self._replicas_and_rank()), **self._loader_options())
-
-    def _loader_options(self) -> dict[str, Any]:
-        return {
-            "batch_size": self.batch_size,
-            "collate_fn": collate,
-            "num_workers": self.num_workers,
-            "worker_init_fn": outlive_stop_signals,
-            "pin_memory": self.trainer is not None and self.trainer.strategy.root_device.type == "cuda",
-            "generator": torch.Generator(),  # or each pass would draw from the generator that dropout uses
-        }
-
-    def _batch_limit(self) -> float | None:
-        return self.trainer.num_training_batches if self.trainer else None
+    def _loaders(self) -> Loaders:
+        return Loaders(self.trainer, self.distributed_sampler_kwargs, self.batch_size, self.num_workers)

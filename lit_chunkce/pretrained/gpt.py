@@ -12,7 +12,7 @@ class GPT(nn.Module):
     """A pre-norm decoder with rotary positions. It returns logits, and knows nothing of chunking.
 
     Args:
-        vocab_size: At least the tokenizer's.
+        vocab_size: At least the tokenizer's. In a config, null takes it from the data.
         dim: The width of the hidden states.
         layers: The number of blocks.
         heads: The number of attention heads.
@@ -25,9 +25,16 @@ class GPT(nn.Module):
     """
 
     def __init__(
-        self, vocab_size: int = 32768, dim: int = 64, layers: int = 2, heads: int = 2, tie_embeddings: bool = True
+        self,
+        vocab_size: int | None = 32768,
+        dim: int = 64,
+        layers: int = 2,
+        heads: int = 2,
+        tie_embeddings: bool = True,
     ) -> None:
         super().__init__()
+        if vocab_size is None:
+            raise ValueError("Only a config can leave vocab_size open. Give GPT(vocab_size=data.count_vocabulary()).")
         for name, value in {"vocab_size": vocab_size, "dim": dim, "layers": layers, "heads": heads}.items():
             check_integer(name, value, low=1)
         if dim % (2 * heads):
