@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run smoke test lint
+.PHONY: run smoke test lint docs
 
 run: .venv/.base
 	$(BIN)/lightning fit --config configs/long_ctx.yaml
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -35,8 +35,7 @@ def finetune(source, name, output, steps=100, accumulate=2, seq_len=1024, learni
     for step in range(steps):
         window = list(itertools.islice(batches, accumulate))
         for batch, scale in zip(window, lc.global_mean_scales(window), strict=True):
-            with lc.separate_documents(model, batch) as inputs:
-                out = model(**inputs)
+            out = model(**batch)
             fabric.backward(out.loss * scale)
             metrics.update(out.stats)
         fabric.clip_gradients(model, optimizer, max_norm=1.0)
