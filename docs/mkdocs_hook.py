@@ -1,20 +1,23 @@
 """Build the site from the repository's root, so that a link works the same there as in a checkout."""
 
+import re
 from pathlib import Path
 
 import griffe
 from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
 
-ROOT = Path(__file__).parent.parent
-LINKED = ("*.md", "docs/*.md", "docs/*.png", "configs/*.yaml", "examples/*.*", "benchmarks/*.py", "lit_chunkce/**/*.py")
+ROOT = Path(__file__).resolve().parent.parent
 
 
 def on_files(files, config):
+    """The pages, and the files that they link to."""
+    pages = {*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")}
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)", page.read_text("utf-8"))]
     for file in [file for file in files if file.src_dir == config.docs_dir]:
         files.remove(file)
-    for path in sorted(path.relative_to(ROOT).as_posix() for pattern in LINKED for path in ROOT.glob(pattern)):
-        files.append(File(path, str(ROOT), config.site_dir, config.use_directory_urls))
+    for path in sorted(pages | {link.resolve() for link in links if link.is_file()}):
+        files.append(File(path.relative_to(ROOT).as_posix(), str(ROOT), config.site_dir, config.use_directory_urls))
     return files
 
 

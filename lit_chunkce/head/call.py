@@ -20,7 +20,7 @@ from lit_chunkce.head.capture.view import View
 from lit_chunkce.head.conventions import CallLabels, Repeat
 from lit_chunkce.head.errors import unsupported
 from lit_chunkce.head.labels import Alignment, RowAlignment, TokenData, shift_left
-from lit_chunkce.head.losses import Loss, extra_losses, main_loss, returned_logits, returned_loss
+from lit_chunkce.head.losses import FromLoss, Loss, extra_losses, main_loss, returned_logits, returned_loss
 from lit_chunkce.head.output import NO_LOSS, ChunkedOutput, add_extra_losses, output_of, own_loss
 from lit_chunkce.head.run import HeadRun, run_head
 from lit_chunkce.ops.checks import check_labels
@@ -196,6 +196,8 @@ class ModelCall:
         value = run.result.value
         if request.mode in NO_LOSS:  # the model's loss code gets zeros, and its result is dropped
             return torch.zeros(target.shape if reduction == "none" else (), device=view.device)
+        if first and self.conventions.marks_loss:
+            value = value.as_subclass(FromLoss)
         if reduction == "none":
             loss.returned = value.flatten()[view.rows].to(view.device)
             return loss.returned

@@ -20,7 +20,7 @@ Route = Literal["none", "labels", "argument", "verbatim"]
 
 
 class Repeat(Exception):
-    """The model was handed labels in the wrong form. The conventions now say which is right."""
+    """The call rested on a wrong guess, such as the form of the labels. The conventions now say what is right."""
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Conventions:
     needs_own_labels: bool = False  # it takes several losses, or ignores labels of its own accord
     masks_checked: bool = False
     loss_position: int | None = None  # in a tuple of outputs
+    marks_loss: bool = False  # for one call without gradients, to find that position
     lines_up: bool = False  # its labels were found to be the caller's, so that need not be read from the device again
     takes_logsumexp: bool = False
     keeps_labels: bool | None = None  # its first loss counts no token that the caller's labels do not

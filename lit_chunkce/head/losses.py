@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +21,16 @@ from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 
 _LIKE_LOSS = re.compile(r"loss|aux|penalt|regulari")
+
+
+class FromLoss(Tensor):
+    """Marks what a model computes from its cross-entropy, in a call without the gradients that would show it."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_detached = func in (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+        result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        return result.as_subclass(Tensor) if is_detached else result
 
 
 @dataclass(eq=False)
@@ -132,21 +141,23 @@ def _loss_in_tuple(name: str, output: Any, ours: Tensor, conventions: Convention
     floats = {place: part for place, part in enumerate(output) if is_real(part) and part.is_floating_point()}
     parts = {place: part for place, part in floats.items() if part.numel() == 1}
     parts = parts or {place: part for place, part in floats.items() if part.numel() == ours.numel()}
-    if len(parts) > 1 and ours.grad_fn is not None:
-        places = [place for place, part in parts.items() if _depends_on(part, ours)]
+    if len(parts) > 1 and (ours.grad_fn is not None or isinstance(ours, FromLoss)):
+        is_marked, conventions.marks_loss = isinstance(ours, FromLoss), False
+        places = [
+            i for i, part in parts.items() if (isinstance(part, FromLoss) if is_marked else _depends_on(part, ours))
+        ]
         if len(places) != 1:
             raise unsupported(name, "it is unclear which of its outputs is the loss. Return a dict with 'loss'.")
         conventions.loss_position = places[0]
+        if is_marked:  # the caller must get plain tensors
+            raise Repeat
     if conventions.loss_position in parts:
         return parts[conventions.loss_position]  # type: ignore[no-any-return]
-    place = next((place for place, part in parts.items() if part is ours), min(parts, default=None))
-    if len(parts) > 1:
-        warnings.warn(
-            f"{name} returns several scalars, and only a call with gradients can show which is its loss. Until then "
-            f"it is taken to be output {place}. Return a dict with 'loss' to be sure.",
-            stacklevel=1,
-        )
-    return None if place is None else parts[place]
+    loss = next((part for part in parts.values() if part is ours or len(parts) == 1), None)
+    if loss is None and parts:
+        conventions.marks_loss = True
+        raise Repeat
+    return loss
 
 
 def _depends_on(result: Tensor, source: Tensor) -> bool:

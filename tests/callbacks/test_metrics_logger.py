@@ -153,3 +153,18 @@ def test_labels_that_are_shifted_already_are_refused():
     batches = loader([{"input_ids": tokens[:, :-1], "labels": tokens[:, 1:]}])
     with pytest.raises(ValueError, match="'shift_labels'"):
         trainer(callbacks=[MetricsLogger(MeanLoss())]).validate(Unrelated(), batches, verbose=False)
+
+
+def test_a_repeated_sample_is_left_out_when_the_collator_packs_the_samples():
+    samples = [torch.arange(length) for length in (3, 4, 5)]
+
+    def flatten(rows):
+        return {"input_ids": torch.cat(rows)[None], "position_ids": torch.cat(rows)[None]}
+
+    counts = []
+    for rank in range(2):  # the second rank gets the first sample again
+        sampler = torch.utils.data.DistributedSampler(samples, num_replicas=2, rank=rank, shuffle=False)
+        data = torch.utils.data.DataLoader(samples, batch_size=2, sampler=sampler, collate_fn=flatten)
+        logged = trainer(callbacks=[MetricsLogger([TokenCount()])]).validate(Unrelated(), data, verbose=False)
+        counts.append(logged[0]["val/tokens"])
+    assert counts == [2 + 4, 3]

@@ -510,11 +510,42 @@ def test_the_loss_in_a_tuple_with_and_without_gradients(reduction):
     model = written(lambda m, h, y: (h.mean(), causal_loss(m.lm_head(h), y, reduction=reduction).mean() + h.mean()))
     batch = make_batch()
     expected = model(batch["input_ids"], batch["labels"])[1]
-    with torch.no_grad(), pytest.warns(UserWarning, match="several scalars"):
-        loss_of(lc.chunk_head(model), batch)
+    with torch.no_grad():
+        first = loss_of(lc.chunk_head(model), batch)
+    assert type(first) is torch.Tensor
+    assert_close(first, expected)
     assert_close(loss_of(model, batch), expected)
     with torch.no_grad():
         assert_close(loss_of(model, batch), expected)
+
+
+@pytest.mark.parametrize("detaches", [True, False])
+def test_without_gradients_a_logged_copy_of_the_cross_entropy_is_not_the_loss(detaches):
+    def forward(model, hidden, labels):
+        loss = causal_loss(model.lm_head(hidden), labels)
+        return loss.detach() if detaches else loss * 2, loss + hidden.square().mean()
+
+    model, batch = written(forward), make_batch()
+    expected = model(batch["input_ids"], batch["labels"])[1].detach()
+    with torch.inference_mode():
+        if detaches:
+            assert_close(loss_of(lc.chunk_head(model), batch), expected)
+        else:
+            with pytest.raises(lc.UnsupportedModelError, match="unclear which"):
+                loss_of(lc.chunk_head(model), batch)
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_a_term_that_depends_on_whether_the_logits_need_a_gradient(grad):
+    def forward(model, hidden, labels):
+        logits = model.lm_head(hidden)
+        assert not logits.detach().requires_grad
+        return {"loss": causal_loss(logits, labels) + (logits.logsumexp(-1).mean() if logits.requires_grad else 0)}
+
+    model, batch = written(forward), make_batch()
+    with torch.set_grad_enabled(grad):
+        expected = model(batch["input_ids"], batch["labels"])["loss"]
+        assert_close(loss_of(lc.chunk_head(model), batch), expected)
 
 
 class Numbered(Opaque):

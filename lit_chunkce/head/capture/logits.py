@@ -7,6 +7,8 @@ Every torch function on it arrives in ``_dispatch``, and is one of three kinds:
 3. It needs the logits whole. Then it is refused.
 """
 
+import inspect
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, Protocol
@@ -71,6 +73,8 @@ class LazyLogits(Tensor):
         attribute = func.__self__.__name__ if name == "__get__" else None
         if attribute in _DEVICE_ATTRIBUTES:
             return getattr(torch.empty(0, device=args[0].view_.device), attribute)
+        if attribute == "requires_grad" and _is_asked_by_model():
+            return args[0].reader.differentiates and not args[0].view_.detached
         if name in _METADATA or (attribute is not None and attribute not in _DATA_ATTRIBUTES):
             return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return _dispatch(attribute or name, tuple(args), dict(kwargs or {}))
@@ -112,6 +116,14 @@ _INSTEAD = {
     "topk": "Use model_top_logprobs, or read the label's rank with extra_stats=('rank',).",
     "max": "Use argmax.",
 }
+
+
+def _is_asked_by_model() -> bool:
+    """A model may add a term only if its logits need a gradient. A sharding wrapper would hang a hook on them."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    modules = (frame.f_globals.get("__name__", "") for frame in frames if frame.f_code.co_name != "__torch_function__")
+    asker = next(name for name in modules if name not in (__name__, "torch._dynamo.eval_frame"))
+    return asker.partition(".")[0] not in ("torch", "lightning", "deepspeed", "accelerate", "lit_chunkce")
 
 
 def _find(values: Any) -> LazyLogits:

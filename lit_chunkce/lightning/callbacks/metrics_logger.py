@@ -215,7 +215,7 @@ class MetricsLogger(SharesExchange, Callback):
             if running.fed is None:
                 offered = {*given, *(() if stats.divergence is None else ("divergence",))}
                 running.fed = [entry.metric for entry in running.entries if entry.needs <= offered]
-            counted = stats if rows is None else without_repeat(stats, rows)
+            counted = stats if rows is None else without_repeat(stats, rows, given.get("position_ids"))
             for metric in running.fed:
                 metric.update(counted, **given)
 
