@@ -4,18 +4,18 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any, Self, Unpack
+from typing import IO, Any, Literal, Self, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from lit_chunkce._compat.hyperparameters import class_only_method
 from lit_chunkce._stored.formats import CHECKPOINT_VERSION, check_version
-from lit_chunkce._validation import check_number
+from lit_chunkce._validation import check_choice, check_number
 from lit_chunkce.backbone import api as backbone
 from lit_chunkce.head.find import HeadLike, head_paths
 from lit_chunkce.lightning.callbacks.early_zero_grad import EarlyZeroGrad
@@ -24,6 +24,7 @@ from lit_chunkce.lightning.callbacks.module_logger import ModuleLogger
 from lit_chunkce.lightning.clipping import clip_across_meshes, clips_by_norm_itself
 from lit_chunkce.lightning.hyperparameters import save_plain_arguments
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
+from lit_chunkce.lightning.muon import MuonWithAdamW, muon_groups
 from lit_chunkce.lightning.optimizer import DEFAULTS, Schedule, apply_settings, compensated, decay_groups, set_option
 from lit_chunkce.lightning.record import LoggedMetrics, StepRecord
 from lit_chunkce.lightning.resuming.identity import KeepIdentity, load_identity, save_identity
@@ -56,11 +57,13 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         learning_rate: The peak learning rate. By default 3e-4, or the rate that ``optimizer`` has.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
-        schedule: "cosine", "linear" or "constant", after the warm-up.
+        schedule: "cosine", "linear", "constant" or "wsd", after the warm-up. "wsd" holds the peak, and decays late.
         warmup_steps: By default a twentieth of the run, and at most 100.
+        decay_steps: The length of the decay of "wsd". By default a fifth of the run.
         min_lr_ratio: Where the decay ends, as a share of the peak.
-        optimizer: Makes another optimizer from the parameters, in place of AdamW. It gets ``learning_rate``,
-            ``weight_decay`` and ``betas`` if you set them.
+        optimizer: "muon" trains the hidden layers' matrices with Muon, and the rest with AdamW. A function makes
+            another optimizer from the parameters, which gets ``learning_rate``, ``weight_decay`` and ``betas`` if
+            you set them.
         lr_scheduler: Makes another schedule from the optimizer. It steps with every optimizer step.
         chunk_backbone: Checkpoint the blocks, and run their feed-forward parts in chunks. A dict holds the options of
             the function of that name.
@@ -96,8 +99,9 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         betas: tuple[float, float] = (0.9, 0.95),
         schedule: str = "cosine",
         warmup_steps: int | None = None,
+        decay_steps: int | None = None,
         min_lr_ratio: float = 0.1,
-        optimizer: Callable[[Iterable[Any]], Optimizer] | None = None,
+        optimizer: Literal["adamw", "muon"] | Callable[[Iterable[Any]], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         chunk_backbone: bool | dict[str, Any] = False,
         attend_across_documents: bool = False,
@@ -111,6 +115,8 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         check_option_names("ChunkedLMModule", loss_options)
         if LossOptions(**loss_options).reduction == "none":
             raise ValueError("reduction='none' leaves nothing to optimise. Pass it to a call of chunked_loss instead.")
+        if isinstance(optimizer, str):
+            check_choice("optimizer", optimizer, ("adamw", "muon"))
         if learning_rate is not None:
             check_number("learning_rate", learning_rate, low=0)
         if model is not None:
@@ -136,7 +142,7 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         self.exact_resume = exact_resume
         self.learning_rate = DEFAULTS["lr"] if learning_rate is None else learning_rate  # the Tuner sets this
         self._given_rate, self._adamw = learning_rate, {"weight_decay": weight_decay, "betas": tuple(betas)}
-        self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio)
+        self._schedule = Schedule(schedule, warmup_steps, min_lr_ratio, decay_steps)
         self._factories = (optimizer, lr_scheduler)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -201,7 +207,14 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
         return load_module(super().load_from_checkpoint, cls, checkpoint_path, *args, **kwargs)
 
     def _make_optimizer(self) -> Optimizer:
-        if (factory := self._factories[0]) is None:
+        if (factory := self._factories[0]) == "muon":
+            if isinstance(getattr(self._trainer, "strategy", None), (FSDPStrategy, DeepSpeedStrategy)):
+                raise ValueError(
+                    "optimizer='muon' needs whole matrices, and this strategy flattens them. Use DDP, or FSDP2 "
+                    "through ModelParallelStrategy."
+                )
+            return MuonWithAdamW(muon_groups(self, self._heads()), self.learning_rate, **self._adamw)  # type: ignore[arg-type]
+        if factory is None or isinstance(factory, str):
             # Not fused: Lightning refuses to clip a fused optimizer's gradients under mixed precision.
             return torch.optim.AdamW(decay_groups(self), self.learning_rate, **self._adamw)  # type: ignore[arg-type]
         optimizer = factory([parameter for parameter in self.parameters() if parameter.requires_grad])

@@ -66,9 +66,17 @@ class CompensatedAdamW(AdamW):
         return loss
 
     def _update(self, group: dict[str, Any], weights: list[Any], foreach: bool | None) -> None:
+        targets = [self.state[weight].get("compensation", weight) for weight in weights]
+        self._descend(group, weights, targets, foreach)
+        for weight, target in zip(weights, targets, strict=True):
+            if target is not weight:
+                _move(weight, target, float(group["lr"]) * group["weight_decay"])
+
+    def _descend(self, group: dict[str, Any], weights: list[Any], targets: list[Tensor], foreach: bool | None) -> None:
+        """Apply the weights' step to ``targets``."""
         states = [self.state[weight] for weight in weights]
         adamw(
-            [state.get("compensation", weight) for weight, state in zip(weights, states, strict=True)],
+            targets,
             [weight.grad for weight in weights],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
@@ -78,9 +86,6 @@ class CompensatedAdamW(AdamW):
             amsgrad=False, maximize=False, beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"],
             weight_decay=group["weight_decay"], eps=group["eps"],
         )  # fmt: skip
-        for weight, state in zip(weights, states, strict=True):
-            if "compensation" in state:
-                _move(weight, state["compensation"], float(group["lr"]) * group["weight_decay"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """torch casts the state to its weight's type, which would round what is in float32."""
@@ -93,17 +98,22 @@ class CompensatedAdamW(AdamW):
                 if name in ("exp_avg_sq", "compensation"):
                     self.state[weight][name] = part.to(weight.device)
 
+    def _new_state(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        step = torch.zeros((), dtype=torch.float32, device="cpu")
+        return {"step": step, "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+
     def _state_of(self, weight: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         state: dict[str, Tensor] = self.state[weight]
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+            state |= self._new_state(weight, group)
         if weight.dtype == torch.bfloat16 and self.compensates:
             if "compensation" not in state:
                 # A norm's weights are near 1, where even a bfloat16 compensation is too coarse for a step of 1e-5.
                 state["compensation"] = torch.zeros_like(weight, dtype=torch.float32 if weight.ndim < 2 else None)
-            # bfloat16 has steps of up to 0.8%, so a slower decay would be rounded away.
-            state["exp_avg_sq"] = state["exp_avg_sq"].to(torch.float32 if group["betas"][1] > 0.98 else weight.dtype)
+            if "exp_avg_sq" in state:
+                # bfloat16 has steps of up to 0.8%, so a slower decay would be rounded away.
+                dtype = torch.float32 if group["betas"][1] > 0.98 else weight.dtype
+                state["exp_avg_sq"] = state["exp_avg_sq"].to(dtype)
         return state
 
 
@@ -160,6 +170,11 @@ def _as_tuple(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def is_linear(module: nn.Module) -> bool:
+    """GPT-2's ``Conv1D`` is a linear layer with a transposed weight."""
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
 def decay_groups(module: nn.Module) -> list[dict[str, Any]]:
     """The trained parameters, with no weight decay on biases and norms."""
     from_matrices: dict[bool, list[nn.Parameter]] = {True: [], False: []}
@@ -167,7 +182,7 @@ def decay_groups(module: nn.Module) -> list[dict[str, Any]]:
         if parameter.requires_grad:
             owner = module.get_submodule(name.rpartition(".")[0])
             # FSDP1 flattens parameters, so their shape says nothing there.
-            is_matrix = isinstance(owner, (nn.Linear, nn.Embedding)) or type(owner).__name__ == "Conv1D"
+            is_matrix = is_linear(owner) or isinstance(owner, nn.Embedding)
             from_matrices[parameter.ndim >= 2 or (is_matrix and name.endswith("weight"))].append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": from_matrices[True]},
@@ -180,17 +195,25 @@ def decay_groups(module: nn.Module) -> list[dict[str, Any]]:
 
 @dataclass
 class Schedule:
-    """The learning rate's factor at each optimizer step: a linear warm-up, then a decay to ``min_ratio``."""
+    """The learning rate's factor at each optimizer step: a linear warm-up, then a decay to ``min_ratio``.
+
+    "wsd" (warm-up, stable, decay) stays at the peak until the last ``decay_steps``, and then falls in a line.
+    """
 
     kind: str
     warmup_steps: int | None
     min_ratio: float
+    decay_steps: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice("schedule", self.kind, ("cosine", "linear", "constant"))
+        check_choice("schedule", self.kind, ("cosine", "linear", "constant", "wsd"))
         check_number("min_lr_ratio", self.min_ratio, low=0, high=1)
         if self.warmup_steps is not None:
             check_integer("warmup_steps", self.warmup_steps, low=0)
+        if self.decay_steps is not None:
+            check_integer("decay_steps", self.decay_steps, low=1)
+            if self.kind != "wsd":
+                raise ValueError(f"decay_steps is for schedule='wsd'. The schedule is {self.kind!r}.")
 
     def factor(self, step: int, total_steps: float) -> float:
         known = 0 < total_steps < math.inf
@@ -201,6 +224,9 @@ class Schedule:
             return (step + 1) / warmup
         if self.kind == "constant" or not known:
             return 1.0
-        done = min(1.0, (step - warmup) / max(1, total_steps - warmup))
-        left = 1 - done if self.kind == "linear" else (1 + math.cos(math.pi * done)) / 2
+        start: float = warmup
+        if self.kind == "wsd":
+            start = max(warmup, total_steps - (self.decay_steps or math.ceil(total_steps / 5)))
+        done = min(1.0, max(0, step - start) / max(1, total_steps - start))
+        left = (1 + math.cos(math.pi * done)) / 2 if self.kind == "cosine" else 1 - done
         return self.min_ratio + (1 - self.min_ratio) * left

@@ -58,7 +58,8 @@ def _convert_input(convert: Callable[[Any], Any], batch: Any) -> Any:
 
 def check_weights_can_learn(optimizer: Optimizer) -> None:
     """Adam moves a weight by about the learning rate. A step under half the gap to the next value is rounded away."""
-    if type(optimizer) not in (Adam, AdamW, CompensatedAdamW):  # others take other steps, or keep their own remainders
+    is_ours = isinstance(optimizer, CompensatedAdamW)
+    if type(optimizer) not in (Adam, AdamW) and not is_ours:  # others take other steps, or keep their own remainders
         return
     for group in optimizer.param_groups:
         # Below float16's least value, eps is 0, and so is the square of a small gradient: Adam then divides by 0.
@@ -67,7 +68,7 @@ def check_weights_can_learn(optimizer: Optimizer) -> None:
                 "The trained weights are in float16, where Adam's steps are not finite. Load the model in bfloat16, "
                 "or in float32 with precision='16-mixed', or train LoRA adapters."
             )
-    if type(optimizer) is not CompensatedAdamW and (share := _share_that_cannot_move(optimizer)) > 0.1:
+    if not is_ours and (share := _share_that_cannot_move(optimizer)) > 0.1:
         rank_zero_warn(
             f"About {share:.0%} of the trained weights cannot move: they are in half precision, where torch's "
             f"{type(optimizer).__name__} rounds away a step as small as the learning rate. Use "

@@ -191,6 +191,13 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
             raise ValueError(f"{type(self).__name__} needs a model, a forward that returns logits, or hidden_states.")
         return models[0]  # type: ignore[no-any-return, unused-ignore]
 
+    def _heads(self) -> list[nn.Module | Tensor]:
+        """Before the first call, the likeliest guess."""
+        if (model := self._language_model()) is None:
+            return [part_at(self, self._own_head().name)]
+        chunked = self._chunked_forward(model)
+        return [part_at(chunked.module, path) for path in chunked.paths]
+
     def _own_head(self) -> HeadInfo:
         record = self.chunked_step
         if record.head is None:
