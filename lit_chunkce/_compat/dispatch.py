@@ -29,16 +29,25 @@ def signature_of(operator: Any) -> Signature:
     )
 
 
-def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> Any:
-    """A context in which every operator goes to ``handle(operator, args, kwargs)``."""
-    mode = _mode_type()()
+def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any], *, compiles: bool = False) -> Any:
+    """A context in which every operator goes to ``handle(operator, args, kwargs)``.
+
+    Compiled code runs uncompiled in it, unless it ``compiles``. Then ``handle`` gets only what that code still calls.
+    """
+    mode = _mode_type(compiles)()
     mode.handle = handle
     return mode
 
 
 @functools.cache
-def _mode_type() -> Any:
+def _mode_type(compiles: bool) -> Any:
     class Mode(private(torch, "utils._python_dispatch.TorchDispatchMode", _FEATURE)):  # type: ignore[misc]
+        supports_higher_order_operators = compiles
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return compiles
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             # A wrapper such as DTensor goes first, and comes back with the operators on the tensors inside it.
             if any(hasattr(kind, "__tensor_flatten__") for kind in types):

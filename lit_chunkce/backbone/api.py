@@ -49,7 +49,12 @@ class BackboneInfo:
 
 
 def chunk_backbone(
-    model: Model, *, chunk_size: int | None = None, checkpoint: bool = True, offload: bool = False
+    model: Model,
+    *,
+    chunk_size: int | None = None,
+    checkpoint: bool = True,
+    offload: bool = False,
+    keep_attention: bool = False,
 ) -> Model:
     """Checkpoint each block of a model, and run its feed-forward layers and norms a chunk of tokens at a time.
 
@@ -61,6 +66,8 @@ def chunk_backbone(
         chunk_size: Tokens in a chunk. By default a chunk's activations take about as much room as the hidden states.
         checkpoint: Save only each block's input, and run the block again in backward.
         offload: Keep those inputs in pinned host memory. On the CPU it changes nothing.
+        keep_attention: Also save the output and the log-sum-exp of each fused attention kernel, so that backward does
+            not run it again. That is about one more hidden state a block, and ``offload`` moves it too.
 
     Returns:
         The same model, with the same parameters and state_dict keys.
@@ -76,7 +83,7 @@ def chunk_backbone(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
-    _check_options(chunk_size, checkpoint, offload)
+    _check_options(chunk_size, checkpoint, offload, keep_attention)
     core = unwrap(model)
     blocks = list(find_blocks(core))
     if not blocks:
@@ -92,8 +99,9 @@ def chunk_backbone(
         if (module, method) not in taken:
             taken.add((module, method))
             parts.append(ChunkedPart(name, module, method, chunk_size, verdicts).install())
+    with_attention: set[str] | None = set() if keep_attention else None
     for block, name in {block: name for name, block in reversed(blocks) if checkpoint}.items():
-        CheckpointedBlock(name, block, offload).install()
+        CheckpointedBlock(name, block, offload, with_attention).install()
     if not parts or (_judge_parts_now(core, parts) and all(not v or v.reason for v in verdicts.values())):
         unchunk_backbone(core)
         raise nothing_to_chunk(verdicts)
@@ -146,21 +154,25 @@ def backbone_options(value: bool | Mapping[str, Any] | None) -> dict[str, Any] |
     """The arguments that a ``chunk_backbone=`` keyword stands for, checked. None if it is off."""
     if value is None or isinstance(value, bool):
         return {} if value else None
-    known = ("chunk_size", "checkpoint", "offload")
+    known = ("chunk_size", "checkpoint", "offload", "keep_attention")
     if not isinstance(value, Mapping) or not set(value) <= set(known):
         raise TypeError(f"chunk_backbone must be True, False, or a dict with keys among {known}, got {value!r}.")
     _check_options(**value)
     return dict(value)
 
 
-def _check_options(chunk_size: int | None = None, checkpoint: bool = True, offload: bool = False) -> None:
+def _check_options(
+    chunk_size: int | None = None, checkpoint: bool = True, offload: bool = False, keep_attention: bool = False
+) -> None:
     if chunk_size is not None:
         check_integer("chunk_size", chunk_size, low=1)
-    for name, value in {"checkpoint": checkpoint, "offload": offload}.items():
+    for name, value in {"checkpoint": checkpoint, "offload": offload, "keep_attention": keep_attention}.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be True or False, got {value!r}.")
     if offload and not checkpoint:
         raise ValueError("offload=True moves the checkpoints to the host, so it needs checkpoint=True.")
+    if keep_attention and not checkpoint:
+        raise ValueError("keep_attention=True needs checkpoint=True. Without checkpoints, attention runs once anyway.")
 
 
 def _judge_parts_now(model: nn.Module, parts: list[ChunkedPart]) -> bool:

@@ -4,7 +4,8 @@
    block stops its recomputation at the last saved tensor: the block's last part is then not run a third time.
 2. ``_Chunks.forward`` writes each chunk's result into one output.
 3. ``_Chunks.backward`` replays each chunk, and sums the parameters' gradients in float32.
-   Each parameter gets one gradient, so DDP and FSDP reduce it once.
+   Each parameter gets one gradient, so DDP and FSDP reduce it once. It needs a chunk's graph but not its result, so
+   the matmul that makes the result is left out.
 """
 
 import itertools
@@ -18,6 +19,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
+from lit_chunkce.backbone.last_layer import LastLayer
+from lit_chunkce.model.random_state import capture_random_state
 from lit_chunkce.model.replay import Replay
 from lit_chunkce.model.wrappers import is_under_fsdp
 from lit_chunkce.ops.device_profile import assumed_profile
@@ -28,7 +31,8 @@ class TokenWise:
     """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``.
 
     With ``copy``, backward gets copies of the inputs. With ``overwrite`` too, it writes their gradients over them.
-    That needs a checkpoint around the call, which makes the copies anew for each backward.
+    That needs a checkpoint around the call, which makes the copies anew for each backward. ``last`` is the layer that
+    may make the output.
     """
 
     name: str
@@ -36,6 +40,8 @@ class TokenWise:
     owner: nn.Module
     copy: bool = False
     overwrite: bool = False
+    last: nn.Linear | None = None
+    is_compiled: bool = False
 
 
 def trainable_tensors(module: nn.Module) -> list[Tensor]:
@@ -96,16 +102,18 @@ class _Chunks(torch.autograd.Function):
                 "runs that part in chunks, so the value covers one chunk. Take it from the part's input or output."
             )
 
-        output, dim = None, len(leading) - 1
+        output, dim, ctx.last = None, len(leading) - 1, LastLayer(part.last)
         # With gradients on, a value that escapes from a chunk fails in backward instead of counting as a constant.
-        with ctx.replay.first_pass():
+        with ctx.replay.first_pass(), ctx.last.watched():
             for start, length in chunk_ranges(leading.numel(), size):
                 with torch.enable_grad(), saved_tensors_hooks(lambda _: None, refuse):
                     result = part.function(*_chunk(inputs, dim, start, length, ctx.needs_input_grad[5:]))
+                ctx.last.note(result)
                 if output is None:
                     output = result.new_empty((*leading, *result.shape[dim + 1 :]))
                 as_one_row(output).narrow(dim, start, length).copy_(result)
         assert output is not None
+        ctx.draws = _torch_streams(ctx.replay.device) if part.is_compiled else None
         return output
 
     @staticmethod
@@ -117,7 +125,7 @@ class _Chunks(torch.autograd.Function):
                 raise RuntimeError(f"{part.name} cannot run backward twice under saved-tensor hooks inside its block.")
             ctx.used = weakref.ref(inputs[0].untyped_storage())
         outside = _autocast_now(inputs[0])
-        with ctx.replay.again():
+        with ctx.replay.again(), ctx.last.left_out():
             parameters = trainable_tensors(part.owner)
             if _identities(parameters) != ctx.parameters:
                 raise RuntimeError(
@@ -126,6 +134,12 @@ class _Chunks(torch.autograd.Function):
                 )
             needed = ctx.needs_input_grad[5:]
             totals = _gradients(part, ctx.size, inputs, parameters, needed, as_one_row(gradient), outside)
+            has_gradients = any(total is not None for total in totals)
+            if has_gradients and ctx.draws is not None and ctx.draws != _torch_streams(ctx.replay.device):
+                raise RuntimeError(
+                    f"{part.name} drew other random numbers in backward, as it does when only one of its passes is "
+                    "compiled. Raise torch._dynamo.config.recompile_limit, or do not compile this model."
+                )
         return (None,) * 5 + tuple(totals)  # autograd rounds each to its parameter's dtype
 
 
@@ -167,6 +181,10 @@ def _gradients(
             totals[index] = total
         del result, found, piece
     return totals
+
+
+def _torch_streams(device: torch.device) -> list[bytes]:
+    return [state.numpy().tobytes() for state in capture_random_state(device).values() if isinstance(state, Tensor)]
 
 
 def _autocast_now(like: Tensor) -> torch.autocast:

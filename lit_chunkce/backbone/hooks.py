@@ -19,6 +19,10 @@ class HookChangesValues(Exception):
     """Ends a call in chunks, which is then made whole."""
 
 
+def has_call_hooks(parts: Sequence[nn.Module]) -> bool:
+    return any(table for part in parts for table in call_hooks(part))
+
+
 @contextlib.contextmanager
 def watching_hooks(parts: Sequence[nn.Module]) -> Iterator[None]:
     hooks = [(table, key, hook) for part in parts for table in call_hooks(part) for key, hook in table.items()]

@@ -1,8 +1,8 @@
 """The patches that ``chunk_backbone`` installs: on each block, on each part, and on a model that fills a cache."""
 
 import contextlib
+import functools
 import inspect
-import math
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -10,22 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from lit_chunkce._compat.capture import is_fsdp_unit
+from lit_chunkce._compat.compiler import Compiler, call_compiled, with_compiler
 from lit_chunkce._compat.hooks import has_gradient_hooks
-from lit_chunkce._untraced import untraced
 from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape
-from lit_chunkce.backbone.hooks import HookChangesValues, watching_hooks
+from lit_chunkce.backbone.hooks import HookChangesValues, has_call_hooks, watching_hooks
 from lit_chunkce.backbone.judge import Verdict, judge, settings_of
+from lit_chunkce.backbone.sizes import default_chunk_size
 from lit_chunkce.model.copy import copy_module
 from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.model.flow import is_following
-from lit_chunkce.model.override import plain_type
+from lit_chunkce.model.kept_attention import KeptAttention, attention_not_kept
+from lit_chunkce.model.override import PLAIN_TYPE, plain_type
 from lit_chunkce.model.patch import Patch, renew_patches
 from lit_chunkce.model.replay import checkpoint
 from lit_chunkce.model.wrappers import is_under_fsdp
-from lit_chunkce.ops.device_profile import assumed_profile, planned_device
+from lit_chunkce.ops.device_profile import assumed_profile
 from lit_chunkce.ops.sharding import is_dtensor
 
 _MOST_ANALYSES = 16  # of one part
@@ -41,11 +43,6 @@ def _inside(what: str) -> Iterator[None]:
         yield
     finally:
         _running.inside = before
-
-
-def smallest_chunk(device: torch.device) -> int:
-    """Fewer tokens than this would leave the device's matmuls short of work."""
-    return 128 if planned_device(device).type == "cpu" else 2048
 
 
 def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -66,8 +63,15 @@ class BackbonePatch(Patch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.active or not torch.is_grad_enabled() or is_following():
-            return self.__wrapped__(*args, **kwargs)
+            return self.call_wrapped(args, kwargs)
         return self.with_gradients(args, kwargs)
+
+    def call_wrapped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """After a graph break, dynamo would look ``__wrapped__``'s bound method up by name, and find this patch."""
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        kind = getattr(type(self.module), PLAIN_TYPE, type(self.module))
+        return getattr(kind, self.method)(self.module, *args, **kwargs)
 
     def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -85,7 +89,7 @@ class WithoutCache(BackbonePatch):
         is_chosen = kwargs.get("use_cache") is not None or len(args) > self.place or _has_cache(args, kwargs)
         if (self.module.training or has_labels) and not is_chosen:
             kwargs = {**kwargs, "use_cache": False}
-        return self.__wrapped__(*args, **kwargs)
+        return self.call_wrapped(args, kwargs)
 
 
 class AfterModeChange(BackbonePatch):
@@ -98,14 +102,21 @@ class AfterModeChange(BackbonePatch):
 
 
 class CheckpointedBlock(BackbonePatch):
-    """Saves only the block's input, and replays the block in backward."""
+    """Saves only the block's input, and replays the block in backward.
 
-    def __init__(self, name: str, module: nn.Module, offload: bool) -> None:
+    Attributes:
+        with_attention: The blocks that have kept a kernel's results, which all the model's blocks share. None
+            without ``keep_attention``.
+    """
+
+    with_attention: set[str] | None = None
+
+    def __init__(self, name: str, module: nn.Module, offload: bool, with_attention: set[str] | None = None) -> None:
         super().__init__(name, module)
-        self.offload = offload
+        self.offload, self.with_attention = offload, with_attention
 
-    @untraced
-    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @with_compiler
+    def with_gradients(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         renew_patches(self.module, ChunkedPart)
         forward, values = self.__wrapped__, [*args, *kwargs.values()]
         place = next((index for index, value in enumerate(values) if isinstance(value, Tensor)), None)
@@ -122,14 +133,34 @@ class CheckpointedBlock(BackbonePatch):
         # blocks, and offloading would copy them for each.
         hidden, values[place] = values[place], None
         count, names = len(args), list(kwargs)
+        storage = offloading(hidden.device) if self.offload else contextlib.nullcontext()
+        kept, has_run = None, False
+        if self.with_attention is not None:
+            kept = KeptAttention(storage if isinstance(storage, saved_tensors_hooks) else None)
 
         def run(hidden: Tensor) -> Any:
-            given = [*values[:place], hidden, *values[place + 1 :]]
-            with _inside("checkpoint"):
-                return forward(*given[:count], **dict(zip(names, given[count:], strict=True)))
+            nonlocal has_run
+            given, is_replay, has_run = [*values[:place], hidden, *values[place + 1 :]], has_run, True
+            with _inside("checkpoint"), contextlib.nullcontext() if kept is None else self._keeping(kept, is_replay):
+                return call_compiled(compiler, forward, *given[:count], **dict(zip(names, given[count:], strict=True)))
 
-        with offloading(hidden.device) if self.offload else contextlib.nullcontext():
+        with storage:
             return checkpoint(self.module, run, hidden)
+
+    @contextlib.contextmanager
+    def _keeping(self, kept: KeptAttention, is_replay: bool) -> Iterator[None]:
+        assert self.with_attention is not None
+        if is_replay and not self.with_attention:  # by now every block has run
+            warnings.warn(
+                "keep_attention found no fused attention kernel in the model's blocks, so backward runs attention "
+                'again. Use attn_implementation="sdpa" or scaled_dot_product_attention, and on the CPU no attention '
+                "dropout.",
+                stacklevel=1,
+            )
+        with kept.running(is_replay=is_replay):
+            yield
+        if kept.calls:
+            self.with_attention.add(self.name)
 
 
 class ChunkedPart(BackbonePatch):
@@ -138,7 +169,10 @@ class ChunkedPart(BackbonePatch):
     Attributes:
         verdicts: The last one for each part of the model, by name. All the model's parts share it.
         known: This part's verdicts, by the settings that it had.
+        is_norm: Whether it is a single layer whose weight is a vector.
     """
+
+    is_norm = False
 
     def __init__(
         self, name: str, module: nn.Module, method: str, chunk_size: int | None, verdicts: dict[str, Verdict | None]
@@ -146,38 +180,53 @@ class ChunkedPart(BackbonePatch):
         super().__init__(name, module, method)
         self.chunk_size, self.verdicts = chunk_size, verdicts
         self.known: dict[Hashable, Verdict] = {}
+        self.is_norm = (
+            isinstance(getattr(module, "weight", None), Tensor)
+            and module.weight.ndim == 1
+            and not any(module.children())
+        )
         verdicts[name] = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"known": {}}
 
-    @untraced
-    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward, inside = self.__wrapped__, getattr(_running, "inside", None)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self.is_norm:  # the compiler fuses it, and saves little but its input
+            return self.call_wrapped(args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    @with_compiler
+    def with_gradients(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward, inside = (
+            functools.partial(call_compiled, compiler, self.__wrapped__),
+            getattr(_running, "inside", None),
+        )
         if inside == "chunk":  # a part of a part
             return forward(*args, **kwargs)
-        verdict = self.judge(args, kwargs)
+        with attention_not_kept():
+            verdict = self.judge(args, kwargs)
         if verdict.reason is not None:
             self._check_that_some_part_is_chunked()
             return forward(*args, **kwargs)
-        inputs = _tensors(args, kwargs)
-        tokens = token_shape(inputs[0]).numel()
-        # With 32 chunks, a feed-forward layer's activations take about as much room as its input. A chunk with fewer
-        # tokens than the width would spend its time on reading the weights.
-        width = inputs[0].shape[-1]
-        size = self.chunk_size or max(min(math.ceil(tokens / 32), 8192), width, smallest_chunk(inputs[0].device))
-        if tokens <= size:
+        inputs, inner = _tensors(args, kwargs), list(self.module.modules())[1:]
+        size = self.chunk_size or default_chunk_size(inputs[0], verdict.growth, self.is_norm)
+        if token_shape(inputs[0]).numel() <= size:
             return forward(*args, **kwargs)
-        call = _on_tensors(forward, args, kwargs)
+        is_hooked = has_call_hooks(inner)
+        compiler = None if is_hooked else compiler  # the hooks are watched as they run
+        call = _on_tensors(functools.partial(call_compiled, compiler, self.__wrapped__), args, kwargs)
 
         def function(*chunk: Tensor) -> Tensor:
-            with _inside("chunk"):
+            with _inside("chunk"), attention_not_kept():
                 return call(*chunk)
 
         # The step's peak is in a feed-forward layer's backward. For a norm, the copy would cost what it saves.
         copy = verdict.growth > 4
-        part = TokenWise(self.name, function, self.module, copy, copy and inside == "checkpoint")
-        with contextlib.suppress(HookChangesValues), watching_hooks(list(self.module.modules())[1:]):
+        last = None if is_hooked or compiler is not None else _last_projection(inner, inputs[0].shape[-1])
+        part = TokenWise(
+            self.name, function, self.module, copy, copy and inside == "checkpoint", last, compiler is not None
+        )
+        with contextlib.suppress(HookChangesValues), watching_hooks(inner):
             return in_chunks(part, inputs, size)
         self.verdicts[self.name] = Verdict("a hook inside it changes what it computes", is_for_now=True)
         return forward(*args, **kwargs)
@@ -215,6 +264,12 @@ def nothing_to_chunk(verdicts: dict[str, Verdict | None]) -> UnsupportedModelErr
     return UnsupportedModelError(
         f"chunk_backbone found nothing to chunk: no block has a token-wise submodule or method.{reasons}"
     )
+
+
+def _last_projection(inner: list[nn.Module], width: int) -> nn.Linear | None:
+    """The plain layer that is likeliest to make a part's output. The first pass finds out whether it does."""
+    plain = (layer for layer in reversed(inner) if type(layer) is nn.Linear and "forward" not in vars(layer))
+    return next((x for x in plain if x.out_features == width and type(x.weight) is nn.Parameter), None)
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> None:
     tracer = make_tracer(module, replace(setup, chunk_backbone=False), min(FIRST_LENGTH, limit))
     notes: list[str] = []
     lengths: list[int] = []
-    for name, (changes, flag) in _ROWS.items():
+    for name, (changes, flag) in _rows(config.settings).items():
         trace_at = functools.partial(tracer, setup=replace(setup, **changes))
         try:
             length, trace = longest_context(trace_at, memory, limit, start=max([FIRST_LENGTH, *lengths]))
@@ -61,6 +61,21 @@ def main(arguments: list[str]) -> None:
             f"{limit:,} is " + ("the most that is tried." if limit == LONGEST else "all the model's positions.")
         )
     print("", *dict.fromkeys(notes), *_caveats(module, setup), sep="\n")
+
+
+def _rows(settings: Any) -> dict[str, tuple[dict[str, Any], str | None]]:
+    """A config that keeps attention keeps it in each row with checkpoints."""
+    options = settings.get("model.init_args.chunk_backbone")
+    if not (isinstance(options, dict) and options.get("keep_attention")):
+        return _ROWS
+    kept = {"keep_attention": True}
+    return _ROWS | {
+        "+ backbone": ({"chunk_backbone": kept}, "{keep_attention: true}"),
+        "+ backbone, offloaded": (
+            {"chunk_backbone": kept | {"offload": True}},
+            "{keep_attention: true, offload: true}",
+        ),
+    }
 
 
 def _add_flags(parser: LightningArgumentParser) -> None:

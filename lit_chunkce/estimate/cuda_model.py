@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from lit_chunkce._compat.attention_kernels import fused_attention_on_fakes
 from lit_chunkce.backbone import methods
 from lit_chunkce.estimate.ledger import Kind, Ledger
 from lit_chunkce.estimate.simulation import replaced
@@ -41,11 +42,8 @@ def as_on_cuda(ledger: Ledger) -> Iterator[None]:
         ledger.label([copy], Kind.HOST)
         return copy
 
-    cuda = torch.device("cuda")
-    chunk = methods.smallest_chunk(cuda)
     with (
         _CudaKernels(),
-        replaced(methods, "smallest_chunk", lambda _: chunk),
         replaced(methods, "offloading", lambda _: saved_tensors_hooks(to_host, torch.empty_like)),
     ):
         yield
@@ -88,11 +86,8 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        batch, heads, length, _ = query.shape
-        output = query.new_empty(batch, length, heads, value.shape[-1]).transpose(1, 2)
-        ctx.save_for_backward(
-            query, key, value, mask, output, query.new_empty(batch, heads, length, dtype=torch.float32)
-        )
+        output, log_sum_exp = fused_attention_on_fakes(query, key, value)  # an operator, so keep_attention finds it
+        ctx.save_for_backward(query, key, value, mask, output, log_sum_exp)
         return output
 
     @staticmethod

@@ -5,7 +5,6 @@ of equally long documents is one batch for ``scaled_dot_product_attention``. Wha
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lit_chunkce._compat.flash_attention import flash_attention
 from lit_chunkce._untraced import untraced
+from lit_chunkce.model.kept_attention import sharing_kept_attention
 from lit_chunkce.ops.device_profile import planned_device
 
 
@@ -122,10 +122,13 @@ def in_tiles(attend: Callable[[range, Tensor, Tensor, Tensor], Tensor], q: Tenso
     """
     earlier = k.shape[2] - q.shape[2]
     tiles = [range(earlier + tile.start, earlier + tile.stop) for tile in tiles_of(q.shape[2], q.device)]
-    if len(tiles) > 1 and torch.is_grad_enabled():  # the tiles' scores would add up to a square
-        attend = functools.partial(checkpoint, attend, use_reentrant=False)
+
+    def recomputed(*given: range | Tensor) -> Tensor:
+        return checkpoint(sharing_kept_attention(attend), *given, use_reentrant=False)  # type: ignore[no-any-return]
+
+    run = recomputed if len(tiles) > 1 and torch.is_grad_enabled() else attend  # the scores would add up to a square
     parts = q.split(list(map(len, tiles)), 2)
-    return joined([attend(queries, part, k, v) for queries, part in zip(tiles, parts, strict=True)], 2)
+    return joined([run(queries, part, k, v) for queries, part in zip(tiles, parts, strict=True)], 2)
 
 
 def tiles_of(length: int, device: torch.device) -> list[range]:

@@ -128,3 +128,17 @@ class Sizes(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         self.shapes |= {tuple(leaf.shape) for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
         return result
+
+
+class Kernels(TorchDispatchMode):
+    """Counts the attention kernels that run, by direction."""
+
+    def __init__(self):
+        super().__init__()
+        self.forward = self.backward = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "attention" in func.__name__:
+            self.backward += "backward" in func.__name__
+            self.forward += "backward" not in func.__name__
+        return func(*args, **(kwargs or {}))

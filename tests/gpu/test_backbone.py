@@ -8,9 +8,9 @@ import transformers
 from torch.testing import assert_close
 
 from benchmarks.measure import peak_bytes
-from lit_chunkce import GPT, backbone_info, chunk_backbone
+from lit_chunkce import GPT, ChunkedLMModule, backbone_info, chunk_backbone
 from tests import zoo
-from tests.backbone.models import VOCAB, tiny
+from tests.backbone.models import VOCAB, Kernels, packed, tiny
 from tests.gpu.waits import count_waits
 from tests.toys import causal_loss, gradients
 
@@ -59,3 +59,25 @@ def test_parts_are_judged_as_on_the_cpu(name):
     with torch.autocast("cuda", torch.bfloat16):
         on_gpu = backbone_info(chunk_backbone(model.cuda()))
     assert (on_gpu.chunked, on_gpu.whole.keys()) == (on_cpu.chunked, on_cpu.whole.keys())
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(("is_half", "is_packed"), [(False, False), (False, True), (True, False), (True, True)])
+def test_kept_attention_runs_each_kernel_once_and_keeps_its_dropout(is_half, is_packed, offload):
+    """The memory-efficient kernel, flash attention, and the variable-length kernel with a window."""
+    options = {"attention_dropout": 0.3, "sliding_window": 4 if is_packed else None}
+    plain, batch = tiny("mistral", num_key_value_heads=2, **options).cuda(), packed()
+    batch = {name: x.cuda() for name, x in batch.items() if is_packed or name != "position_ids"}
+    found, counts = [], []
+    for backbone in (False, {"keep_attention": True, "offload": offload, "chunk_size": 100}):
+        module = ChunkedLMModule(copy.deepcopy(plain), chunk_backbone=backbone).train()
+        for block in module.model.model.layers:  # a second dropout shows whether the stream has moved on
+            block.self_attn.o_proj = torch.nn.Sequential(block.self_attn.o_proj, torch.nn.Dropout())
+        torch.manual_seed(0)
+        with torch.autocast("cuda", torch.bfloat16, enabled=is_half):
+            loss = module.chunked_loss(batch).loss
+        with Kernels() as kernels:
+            found.append(gradients(module, loss))
+        counts.append((kernels.forward, kernels.backward))
+    assert counts[1] == counts[0] != (0, 0)
+    assert_close(*found, rtol=1e-3, atol=1e-4)

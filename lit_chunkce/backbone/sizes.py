@@ -1,0 +1,24 @@
+"""The default size of a chunk. Each chunk costs a fixed time, so it is as large as its activations allow."""
+
+from torch import Tensor
+
+from lit_chunkce.backbone.chunks import token_shape
+from lit_chunkce.ops.device_profile import planned_device
+
+_MOST_TOKENS = 8192  # more gain no speed
+_FEWEST_CHUNKS, _CHUNKS_OF_A_NORM = 16, 12
+
+
+def default_chunk_size(hidden: Tensor, growth: float, is_norm: bool) -> int:
+    """Tokens in a chunk of ``hidden``, for a part that saves ``growth`` times its input for backward.
+
+    A chunk's activations then take about as much room as the whole input. That is what attention's backward takes
+    anyway, so smaller chunks would not lower the step's peak.
+    """
+    tokens, width = token_shape(hidden).numel(), hidden.shape[-1]
+    if is_norm and growth < 1.5:  # a fused kernel saves only its input, so chunks would add a pass and free nothing
+        return tokens
+    chunks = _CHUNKS_OF_A_NORM if is_norm else max(round(growth), _FEWEST_CHUNKS)
+    # Fewer tokens would leave the device's matmuls short of work, or spend their time on reading the weights.
+    fewest = max(width, 128 if planned_device(hidden.device).type == "cpu" else 2048)
+    return max(min(-(-tokens // chunks), _MOST_TOKENS), fewest)
