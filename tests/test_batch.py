@@ -63,7 +63,10 @@ def as_call(model, batch):
 def by_hook(model, batch):
     fabric = lightning.Fabric(accelerator="cpu")
     lc.ChunkedLMHook().attach(fabric)
-    return fabric.setup_module(model)(**as_call(model, batch)).loss
+    loss = fabric.setup_module(model)(**as_call(model, batch)).loss
+    value = loss.detach()
+    value.backward = lambda: fabric.backward(loss)
+    return value
 
 
 def by_context(model, batch):
@@ -274,8 +277,8 @@ def test_a_masked_language_model_is_not_causal():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     for kind in (BertForMaskedLM, BertLMHeadModel):
         with pytest.raises(lc.UnsupportedModelError, match="causal=False"):
-            lc.ChunkedLMModule(kind(BertConfig(VOCAB, **sizes))).chunked_loss(IDS)
-    decoder = BertLMHeadModel(BertConfig(VOCAB, is_decoder=True, **sizes)).eval()
+            lc.ChunkedLMModule(kind(BertConfig(vocab_size=VOCAB, **sizes))).chunked_loss(IDS)
+    decoder = BertLMHeadModel(BertConfig(vocab_size=VOCAB, is_decoder=True, **sizes)).eval()
     assert_close(lc.ChunkedLMModule(decoder).chunked_loss(IDS).loss, alone(decoder, [(0, 8)]).mean())
 
 

@@ -25,6 +25,15 @@ def test_any_precision(precision, model_class):
     assert model.lm_head.weight.grad.any()
 
 
+def test_true_bfloat16_leaves_rotary_frequencies_whole():
+    fabric, model = Fabric(accelerator="cpu", precision="bf16-true"), toys.tiny_llama()
+    frequencies = model.model.rotary_emb.inv_freq.clone()
+    ChunkedLMHook().attach(fabric)
+    fabric.setup_module(model)
+    assert model.lm_head.weight.dtype == torch.bfloat16
+    assert_close(model.model.rotary_emb.inv_freq, frequencies, rtol=0, atol=0)
+
+
 def test_callbacks_and_the_global_mean():
     calls = []
 

@@ -106,6 +106,8 @@ class Sides:
             with contextlib.suppress(CannotCompare) if way is not alone else contextlib.nullcontext():
                 for sample, share in way:
                     with self._plain_call(plain, sample) as terms:
+                        if terms.has_further_heads and sample.inputs is rows.inputs and rows.is_packed:
+                            raise CannotCompare("a further head's targets may lie in the next document")
                         factor = terms.factor
                         self._add(values, terms.extra, share)
                 yield values | {key: factor * value + values.get(key, 0) for key, value in summed.items()}

@@ -15,6 +15,7 @@ from lit_chunkce.model.wrappers import base_model
 from lit_chunkce.ops.options import LossOptions
 
 _FOR_METRICS = ("type_ids", "num_bytes", "num_chars", "num_words")
+_Pass = tuple[Tensor, float, Tensor | None, "_OwnCrossEntropy | None"]  # logits, factor, extra loss
 
 
 class Terms(NamedTuple):
@@ -24,6 +25,7 @@ class Terms(NamedTuple):
     weight: float
     factor: float
     extra: Tensor
+    has_further_heads: bool  # whether ``extra`` holds their cross-entropies
 
     @property
     def has_extra(self) -> bool:
@@ -45,7 +47,7 @@ class PlainLoss:
 
     def __call__(self, sample: Sample) -> Terms:
         logits, factor, extra, own = self._through_model(sample) if self.head is None else self._through_head(sample)
-        options = replace(self.options, **own)
+        options = self.options if own is None else replace(self.options, **own.options)
         length = sample.targets.shape[-1]
         if logits.ndim > sample.targets.ndim:  # a prompt may come first, and the last position may be dropped
             logits = F.pad(logits, (0, 0, 0, 1)) if logits.shape[-2] == length - 1 else logits[..., -length:, :]
@@ -65,18 +67,18 @@ class PlainLoss:
         weight = (weights if by_class is None else weights * by_class[targets]).sum().item()
         if extra is None or not self.with_extra:
             factor, extra = 1.0, losses.new_zeros(())
-        return Terms((losses * weights).sum(), weight, factor, extra)
+        return Terms((losses * weights).sum(), weight, factor, extra, own is not None and own.has_further_heads)
 
-    def _through_head(self, sample: Sample) -> tuple[Tensor, float, Tensor | None, dict[str, Any]]:
+    def _through_head(self, sample: Sample) -> _Pass:
         hidden = self.module.hidden_states(
             sample.inputs | {"labels": self._labels(sample), "shift_labels": sample.targets}
         )
         hidden, extra = hidden if isinstance(hidden, (tuple, list)) else (hidden, None)
         assert self.head is not None
         logits = F.linear(hidden, self.head) if isinstance(self.head, Tensor) else self.head(hidden)
-        return logits, 1.0, _total(list(extra.values()) if isinstance(extra, Mapping) else [extra]), {}
+        return logits, 1.0, _total(list(extra.values()) if isinstance(extra, Mapping) else [extra]), None
 
-    def _through_model(self, sample: Sample) -> tuple[Tensor, float, Tensor | None, dict[str, Any]]:
+    def _through_model(self, sample: Sample) -> _Pass:
         assert self.model is not None
         base = base_model(self.model)
         parameters = inspect.signature(type(base).forward).parameters
@@ -86,7 +88,7 @@ class PlainLoss:
         if name is None:
             output = self._call(sample, {})
             named = output.items() if isinstance(output, Mapping) else ()
-            return _logits_in(output), 1.0, _total([x for key, x in named if key.endswith("loss")]), {}
+            return _logits_in(output), 1.0, _total([x for key, x in named if key.endswith("loss")]), None
 
         labels = self._labels(sample) if name == "labels" else sample.targets
         with _OwnCrossEntropy(self.options) as own:
@@ -101,12 +103,12 @@ class PlainLoss:
         except LookupError:
             logits = _logits_in(self._call(sample, {}))
         if loss is None:
-            return logits, 1.0, None, {}
+            return logits, 1.0, None, None
         if own.target is None:  # it writes its cross-entropy out, so that is subtracted
             targets = F.pad(self._labels(sample)[..., 1:], (0, 1), value=IGNORED) if name == "labels" else labels
-            return logits, 1.0, loss - F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten()), {}
+            return logits, 1.0, loss - F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten()), None
         (factor,) = torch.autograd.grad(loss, own.stand_in, retain_graph=True)
-        return logits, factor.item() if own.has_targets else 1.0, loss, own.options
+        return logits, factor.item() if own.has_targets else 1.0, loss, own
 
     def _labels(self, sample: Sample) -> Tensor:
         """Lined up with the inputs, as transformers takes them."""
@@ -143,7 +145,7 @@ class _OwnCrossEntropy(TorchFunctionMode):
         super().__init__()
         self.given, self.stand_in = given, torch.zeros((), requires_grad=True)
         self.target: Tensor | None = None
-        self.has_targets = False
+        self.has_targets = self.has_further_heads = False
         self.options: dict[str, Any] = {}  # the model's own
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -151,6 +153,7 @@ class _OwnCrossEntropy(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         logits, target = args
         if self.target is not None:  # a further head, to which the loss options apply too
+            self.has_further_heads = True
             kwargs = kwargs | {"label_smoothing": kwargs["label_smoothing"] or self.given.label_smoothing}
             target = target.masked_fill(target == IGNORED, kwargs["ignore_index"])
             counts = target != kwargs["ignore_index"]

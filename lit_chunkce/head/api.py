@@ -14,8 +14,8 @@ from lit_chunkce.head.call import ModelTask
 from lit_chunkce.head.capture.expression import compute, flat, grid, sources, with_options
 from lit_chunkce.head.capture.heads import lazy_heads
 from lit_chunkce.head.capture.view import View, join_views
-from lit_chunkce.head.errors import unsupported
-from lit_chunkce.head.find import HeadLike, head_candidates
+from lit_chunkce.head.errors import HeadNotUsed, unsupported
+from lit_chunkce.head.find import HeadLike, head_candidates, is_surely_head
 from lit_chunkce.head.forward import ChunkedForward, HeadInfo, installed_forward, routed_to
 from lit_chunkce.head.output import lazy_logits_in
 from lit_chunkce.model.patch import patches_in
@@ -121,6 +121,8 @@ def chunks_of(
             break
         except ValueError as error:
             errors.append(error)
+            if is_surely_head(paths) and not isinstance(error, HeadNotUsed):
+                raise errors[0] from errors[0].__cause__
     else:
         raise errors[0]
 

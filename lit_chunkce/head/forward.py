@@ -135,6 +135,8 @@ class ChunkedForward(Patch):
             try:
                 with lazy_heads(self.module, guesses[0], call) as used:
                     output = forward(*own_args, **own_kwargs)
+                if used and not call.losses and task.request.mode not in NO_LOSS:
+                    self._check_own_targets(args, kwargs)
                 return self._end(call, output, guesses[0], used)
             except Repeat:
                 pass
@@ -150,8 +152,6 @@ class ChunkedForward(Patch):
     @untraced
     def _begin(self, task: ModelTask, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ModelCall, Any, Any]:
         check_ties(self.module, self.ties)
-        if task.request.mode not in NO_LOSS:
-            self._check_own_targets(args, kwargs)
         args = tuple(map(_widened, args))
         kwargs = {name: _widened(value) for name, value in kwargs.items() if name not in self.unwanted}
         labels, shifted, weights = (kwargs.pop(name, None) for name in ("labels", "shift_labels", "token_weights"))
@@ -210,6 +210,7 @@ class ChunkedForward(Patch):
             self.conventions.shift_checked = True
 
     def _check_own_targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """For a forward that took no loss."""
         if self.own_targets and not {*kwargs, *self.positional[: len(args)]} & set(self.own_targets):
             name = self.own_targets[0]
             raise unsupported(

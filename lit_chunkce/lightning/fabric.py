@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lit_chunkce._compat import private
 from lit_chunkce.backbone import api as backbone
 from lit_chunkce.head.api import find_chunked
+from lit_chunkce.lightning.precision import convert_module
 from lit_chunkce.model.hub_kernels import drop_hub_kernels
 from lit_chunkce.model.wrappers import unwrap
 from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
@@ -134,7 +135,7 @@ class _Hooks:
         self.strategy, self.precision = strategy, strategy.precision
         for name in ("setup_module", "setup_module_and_optimizers", "backward", "optimizer_step"):
             setattr(strategy, name, getattr(self, name))
-        for name in ("convert_input", "forward_context"):
+        for name in ("convert_module", "convert_input", "forward_context"):
             setattr(self.precision, name, getattr(self, name))
 
     def setup_module(self, module: nn.Module) -> Any:
@@ -144,6 +145,9 @@ class _Hooks:
     def setup_module_and_optimizers(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._prepare(module)
         return type(self.strategy).setup_module_and_optimizers(self.strategy, module, *args, **kwargs)
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        return convert_module(type(self.precision).convert_module.__get__(self.precision), module)
 
     def convert_input(self, data: Any) -> Any:
         converted = type(self.precision).convert_input(self.precision, data)

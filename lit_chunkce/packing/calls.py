@@ -114,7 +114,8 @@ class PackedModel:
         """Each position's next token, from the labels in whichever form they are given."""
         given = (inputs.get(name) for name in ("shift_labels", self.own_labels or "", "labels"))
         labels: Tensor | None = next((one for one in given if one is not None), None)
-        return labels.roll(-1, -1) if labels is not None and labels is inputs.get("labels") else labels
+        is_unshifted = labels is inputs.get("labels")
+        return labels.roll(-1, -1) if labels is not None and is_unshifted else labels
 
     def attempt(self, plan: Plan, documents: Documents, inputs: Inputs, observer: Observer) -> Step:
         """A trial's call. It computes no logits of a chunked head, and ``observer`` may end it at a head."""

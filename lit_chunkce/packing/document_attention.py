@@ -82,7 +82,7 @@ def _attend(
     lengths = [length] * rows if documents is None else documents.lengths
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     k, v, keys = keys_and_values(documents, k, v)
-    attended = attend_within_documents(q, k, v, lengths, window=window, scale=scale, dropout=dropout, key_lengths=keys)
+    attended: Tensor = attend_within_documents(q, k, v, lengths, window=window, scale=scale, dropout=dropout, key_lengths=keys)
     return attended.unflatten(0, (rows, length)).transpose(1, 2)
 
 

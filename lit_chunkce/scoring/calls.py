@@ -158,7 +158,8 @@ def is_bidirectional(model: nn.Module) -> bool:
     config = getattr(base, "config", None)
     if getattr(config, "is_causal", None) is False:
         return True
-    return getattr(config, "is_decoder", None) is not True and _is_masked_lm(type(base), hasattr(config, "is_decoder"))
+    kind: type = type(base)
+    return getattr(config, "is_decoder", None) is not True and _is_masked_lm(kind, hasattr(config, "is_decoder"))
 
 
 @functools.lru_cache(maxsize=64)

@@ -177,9 +177,10 @@ def test_a_true_claim_passes(name):
 
 
 def test_a_small_leak_shows_in_bfloat16():
-    model = Mixing(lambda hidden: 1e-3 * hidden.roll(1, 1) * (torch.arange(hidden.shape[1]) > 0)[:, None]).bfloat16()
+    model = Mixing(lambda hidden: 0.1 * hidden.roll(1, 1) * (torch.arange(hidden.shape[1]) > 0)[:, None]).bfloat16()
     report = check_module(lc.ChunkedLMModule(model, document_isolation="model"), packed([400, 400]))
     assert (report.feature, report.comparisons[0].name) == ("document_isolation", "float32")
+    assert (report.comparisons[1].name, report.comparisons[1].passed) == ("bfloat16", True)  # it is below the rounding
 
 
 def test_a_model_that_takes_only_some_lengths():

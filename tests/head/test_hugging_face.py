@@ -122,7 +122,8 @@ def test_stats_and_weights_line_up_with_the_labels(model_type, class_name, shift
     assert_close(out.loss, (nll * weights).sum() / (weights * (nll > 0)).sum())
     assert_close(model_logprobs(model, ids, labels=labels), -nll)
     assert_close(torch.cat(list(logit_chunks(model, ids, 4)), 1), logits)
-    assert_close(model(ids, shift_labels=ids).loss, F.cross_entropy(logits.transpose(1, 2), ids))
+    targets = ids.roll(3)
+    assert_close(model(ids, shift_labels=targets).loss, F.cross_entropy(logits.transpose(1, 2), targets))
 
 
 def test_the_module_shifts_for_a_causal_model_that_does_not():

@@ -148,7 +148,8 @@ def test_the_width_divides_no_axis():
 @pytest.mark.parametrize(
     ("model_type", "options", "expected"),
     [
-        ("gpt2", {}, set()),
+        ("gpt2", {"pad_token_id": None}, set()),
+        ("gpt2", {}, {"value"}),  # without a mask, it looks for its padding token
         ("mixtral", {"experts_implementation": "eager"}, set()),
         ("mixtral", {"experts_implementation": "grouped_mm"}, set()),
         ("mixtral", {"experts_implementation": "batched_mm"}, set()),
