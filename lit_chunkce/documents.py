@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_NUMBERS = ("seq_idx", "sequence_id", "sequence_ids", "document_ids", "doc_ids")  # a number a token
-_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
-_LENGTHS = ("seq_lengths", "seq_lens", "doc_lens", "document_lengths")
-DOCUMENT_KEYS = ("position_ids", *_NUMBERS, *_OFFSETS, *_LENGTHS)
+NUMBER_KEYS = ("seq_idx", "sequence_id", "sequence_ids", "document_ids", "doc_ids")  # a number a token
+OFFSET_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seq_lens", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k")
+LENGTH_KEYS = ("seq_lengths", "seq_lens", "doc_lens", "document_lengths")
+DOCUMENT_KEYS = ("position_ids", *NUMBER_KEYS, *OFFSET_KEYS, *LENGTH_KEYS)
 _PADDING_PIECE = 128  # padding attends within pieces this long, so that its cost is linear
 _BLOCKED = -1e3  # a mask that is added to the scores hides what is below this
 
@@ -161,7 +161,7 @@ def read_layout(fields: Mapping[str, Any], tokens: Tensor, has_values: bool) -> 
             if _lines_up(value, shape):
                 marks.append(document_starts(value, len(shape)))
                 positions = value.long().expand(shape) if value.ndim <= len(shape) else None
-        elif name in _NUMBERS:
+        elif name in NUMBER_KEYS:
             if isinstance(value, Tensor) and value.shape == shape:  # one number a row names a record
                 marks.append(_changes(value, None))
                 if name.startswith("sequence_id"):  # these mark padding with -1
@@ -209,7 +209,7 @@ def _offsets(name: str, value: Any, tokens: Tensor) -> Tensor | None:
         rows = [torch.as_tensor(row).reshape(-1) for row in value]
         value = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     value = torch.as_tensor(value).to(tokens.device, non_blocking=True).long().clamp(min=0)  # padded with 0 or -1
-    if name in _OFFSETS:
+    if name in OFFSET_KEYS:
         return value.cummax(-1).values
     # One length a row marks no documents, and may be the length of anything.
     return None if value.numel() <= tokens[..., 0].numel() else value.cumsum(-1)

@@ -114,7 +114,7 @@ def test_the_text_part_of_a_larger_model():
     model = load_pretrained("base", context_length=64, lora_rank=2, lora_targets=["up_proj"])
     assert model.config.text_config.rope_parameters["full_attention"] == YARN
     fit(model, SavePretrained("merged"), SavePretrained("adapter", merge_lora=False))
-    for opened in (plain_load("merged"), load_pretrained("adapter")):
+    for opened in (plain_load("merged"), plain_load("adapter"), load_pretrained("adapter")):
         assert opened.config.text_config.max_position_embeddings == 64
         assert_close(logits(opened), logits(model), rtol=1e-4, atol=1e-4)
 
@@ -149,13 +149,18 @@ def test_checkpoints_exports_and_adapters_keep_the_context(rope):
     for opened in (
         plain_load("merged"),
         load_pretrained("merged", context_length=64, rope=rope),  # is not scaled twice
-        load_pretrained("adapter"),
+        plain_load("adapter"),
+        peft.AutoPeftModelForCausalLM.from_pretrained("adapter"),
         load_pretrained("adapter", context_length=64),
         peft.PeftModel.from_pretrained(plain_load("base", **options), "adapter"),
     ):
         assert opened.config.max_position_embeddings == 64
         assert_close(logits(opened), logits(model), rtol=1e-4, atol=1e-4)
-    further = load_pretrained("adapter", context_length=128).config.rope_parameters
+    Path("adapter").rename("moved")
+    assert_close(logits(load_pretrained("moved")), logits(model), rtol=1e-4, atol=1e-4)
+    with pytest.raises(OSError, match="adapter/linked_base"):  # and never on the unscaled base
+        plain_load("moved", local_files_only=True)
+    further = load_pretrained("moved", context_length=128).config.rope_parameters
     assert further["factor"] == (8 if rope == "yarn" else 2)
     with pytest.raises(ValueError, match=r"This checkpoint is of another model: .*rope"):
         fit(load_pretrained("base", context_length=128, lora_rank=2), checkpoint="checkpoints/epoch=0-step=1.ckpt")

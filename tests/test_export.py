@@ -400,7 +400,13 @@ def test_an_export_has_all_of_a_base_that_is_more_than_a_language_model():
     assert Path("merged/preprocessor_config.json").read_text() == '{"patch_size": 16}'
     scaled = kind.from_pretrained("qwen", text_config={"rope_parameters": model.config.rope_parameters})
     adapted = peft.PeftModel.from_pretrained(scaled, "adapter")
-    for found in (kind.from_pretrained("merged"), "merged", adapted, load_pretrained("adapter")):
+    for found in (
+        kind.from_pretrained("merged"),
+        "merged",
+        adapted,
+        kind.from_pretrained("adapter"),
+        load_pretrained("adapter"),
+    ):
         assert_same_function(found, model)
 
 

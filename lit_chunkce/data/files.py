@@ -14,6 +14,7 @@ _ENCODING_ADVICE = (
     'Save the file as UTF-8 text, or state its encoding, as in {"name": {"path": ..., "encoding": "cp1252"}}. '
     'UTF-16 with no byte-order mark is "utf-16-le" or "utf-16-be".'
 )
+_NUL_ADVICE = f"If it is the only fault, remove it. {_ENCODING_ADVICE}"
 
 
 class Kind(IntEnum):
@@ -57,7 +58,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[tuple[int, s
             with io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek(4)[:4])) as text:
                 while piece := text.readline(_PIECE_CHARS):
                     if "\0" in piece:
-                        raise ValueError(f"{path}, line {number}: a NUL byte. {_ENCODING_ADVICE}")
+                        raise ValueError(f"{path}, line {number}: a NUL byte, which no text has. {_NUL_ADVICE}")
                     yield number, piece
                     number += piece.endswith("\n")
         except UnicodeDecodeError as error:

@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from lit_chunkce.data.keys import refusal
 from lit_chunkce.data.messages import from_json, show
+from lit_chunkce.documents import LENGTH_KEYS, NUMBER_KEYS, OFFSET_KEYS
 
 IGNORE_INDEX = -100
 MASKS = (
     "completion_mask", "assistant_masks", "assistant_mask", "response_mask", "loss_mask", "loss_masks", "token_weights",
     "loss_weights",
 )  # fmt: skip
-_LENGTHS = ("seq_lengths", "seq_lens", "sequence_lengths", "doc_lens", "document_lengths")
-_OFFSETS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "cu_seq_lens_k")
-_NUMBERS = ("document_ids", "doc_ids", "segment_ids", "sequence_ids", "sequence_id", "seq_idx")
+_LENGTHS = (*LENGTH_KEYS, "sequence_lengths")
+_NUMBERS = (*NUMBER_KEYS, "segment_ids")
 _OTHER_TARGETS = ("shift_labels", "targets", "target_ids", "decoder_input_ids")
 
 Integers = NDArray[np.int64]
@@ -55,10 +55,12 @@ def read_tokens(value: Any, labels: Any, keys: Mapping[str, Any]) -> tuple[list[
 def _document_starts(keys: Mapping[str, Any], kept: NDArray[np.bool_]) -> list[int]:
     """Places among the kept tokens. All keys that show more than one document must agree."""
     found = {}
-    for name in [name for name in (*_LENGTHS, *_OFFSETS, *_NUMBERS, "attention_mask", "position_ids") if name in keys]:
+    for name in [
+        name for name in (*_LENGTHS, *OFFSET_KEYS, *_NUMBERS, "attention_mask", "position_ids") if name in keys
+    ]:
         if name in _NUMBERS and np.ndim(from_json(keys[name])) == 0:  # the record's own number
             continue
-        if name in _LENGTHS or name in _OFFSETS:
+        if name in _LENGTHS or name in OFFSET_KEYS:
             values = _integers(keys[name], name)
             lengths = values if name in _LENGTHS else np.diff(values)
             if (lengths < 0).any() or lengths.sum() not in (len(kept), kept.sum()):

@@ -12,6 +12,7 @@ from lit_chunkce._validation import require
 from lit_chunkce.lightning.stop_rows import stop_rows
 from lit_chunkce.pretrained.base import Base
 
+LINKED_BASE = "linked_base"  # a folder beside the adapters
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")  # values of init_lora_weights
 
 
@@ -55,6 +56,17 @@ def save_adapters(model: Any, base: Base, folder: Path) -> None:
     tensors = {key.replace(root + own, root + published, 1): one for key, one in tensors.items()}
     files.save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def point_at_changed_base(base: Base, options: dict[str, Any], staged: Path, folder: Path) -> dict[str, Any]:
+    """PEFT's format cannot hold a changed config, and its loaders would put the adapters on the base without it.
+
+    So the adapters name a folder that has the config. Returns what they named before, which is right on any machine.
+    """
+    config = json.loads((file := staged / "adapter_config.json").read_bytes())
+    base.link_with(options, staged / LINKED_BASE)
+    file.write_text(json.dumps(config | {"base_model_name_or_path": str(folder.absolute() / LINKED_BASE)}, indent=2))
+    return {"base": config["base_model_name_or_path"]}
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from lit_chunkce._compat.transformers_loading import skipped_weights
 from lit_chunkce._validation import require
 from lit_chunkce.lightning.resuming.model_settings import config_settings, origin
 from lit_chunkce.model.context import context_of
+from lit_chunkce.pretrained.rope import ROPE_OPTIONS
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
@@ -45,9 +46,13 @@ class Base:
 
     def changed_settings(self) -> dict[str, Any]:
         """The ``model_options`` that turn the base's config into the model's."""
-        if self.config is None:
-            return {}
         own = self.model.config
+        if self.config is None:  # with nothing to compare, go by what was asked for
+            asked = self.noted.get("arguments", {})
+            names = set(asked.get("model_options") or ())
+            if asked.get("context_length") or asked.get("rope") or names & set(ROPE_OPTIONS):
+                names |= {"rope_parameters", "max_position_embeddings"}
+            return {name: value for name, value in own.to_dict().items() if name in names}
         published = self.config if type(self.config) is type(own) else self.config.get_text_config()
         stored = config_settings(published)
         names = {key.partition(".")[0] for key, value in config_settings(own).items() if stored.get(key) != value}
@@ -99,6 +104,17 @@ class Base:
                     if key.rpartition(".")[0] not in modules:
                         found[key] = weights.get_tensor(key)
         return found
+
+    def link_with(self, options: dict[str, Any], folder: Path) -> None:
+        """Make ``folder`` the base with ``changed_settings``: a config of its own, and links to the other files."""
+        assert self.folder is not None
+        nested = options if type(self.config) is type(self.model.config) else {"text_config": options}
+        config = self.transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False, **nested)
+        config.save_pretrained(folder)
+        for file in self.folder.iterdir():
+            if file.is_file() and not (folder / file.name).exists():
+                with suppress(OSError):  # where there are no links, loaders say that the weights are missing
+                    (folder / file.name).symlink_to(file.resolve())
 
     def copy_processor(self, folder: Path) -> None:
         for name in _PROCESSOR_FILES if getattr(self.config, "sub_configs", None) else ():

@@ -17,11 +17,11 @@ from lit_chunkce._validation import require
 from lit_chunkce.lightning.resuming.model_settings import plain
 from lit_chunkce.lightning.resuming.tokenizer_files import pack_tokenizer, unpack_tokenizer
 from lit_chunkce.model.wrappers import base_model, unwrap
-from lit_chunkce.pretrained.adapters import merged, save_adapters
+from lit_chunkce.pretrained.adapters import LINKED_BASE, merged, point_at_changed_base, save_adapters
 from lit_chunkce.pretrained.base import Base
 from lit_chunkce.pretrained.gpt import GPT
 
-NOTE = "lit_chunkce.json"  # in an export: the run that wrote it, and the model_options that its adapters need
+NOTE = "lit_chunkce.json"  # in an export: the run that wrote it, and the base and model_options that its adapters need
 
 _WEIGHTS = r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 _MODEL_FILES = re.compile(rf"(adapter_)?config\.json|{_WEIGHTS}")
@@ -107,12 +107,12 @@ def write_pretrained(model: Any, folder: Path, training: dict[str, Any], merge_l
             options = {name: value for name, value in base.changed_settings().items() if name != "vocab_size"}
         _save_stop_tokens(model, training.get("stop_token_ids", ()), staged)
         note = {"version": EXPORT_VERSION, "run": training["id"], "model_options": plain(options)}
+        if options and base.config is not None:
+            note |= point_at_changed_base(base, options, staged, folder)
         (staged / NOTE).write_text(json.dumps(note, indent=2))
         _move_in(staged, folder)
-    needed = (
-        f"\n  The adapters need their base with other {', '.join(options)}: load_pretrained reads that from {NOTE}."
-    )
-    return needed if options else ""
+    needed = f"\n  The adapters need their base with other {', '.join(options)}. "
+    return f"{needed}If you move them, open them with load_pretrained." if options else ""
 
 
 def _check_finite(model: nn.Module) -> None:
@@ -124,7 +124,8 @@ def _check_finite(model: nn.Module) -> None:
 def _move_in(staged: Path, folder: Path) -> None:
     names = {file.relative_to(staged).as_posix() for file in staged.rglob("*") if file.is_file()}
     for name in names:
-        flush_to_disk(staged / name)
+        if not (staged / name).is_symlink():
+            flush_to_disk(staged / name)
     if not folder.exists():
         os.replace(staged, folder)
         return
@@ -134,7 +135,8 @@ def _move_in(staged: Path, folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         os.replace(staged / name, folder / name)
     for name in present - names if any(map(_MODEL_FILES.fullmatch, present)) else ():
-        if _MODEL_FILES.fullmatch(name) or _READ_BESIDE.fullmatch(name):
+        is_old_link = name.startswith(f"{LINKED_BASE}/")
+        if is_old_link or _MODEL_FILES.fullmatch(name) or _READ_BESIDE.fullmatch(name):
             (folder / name).unlink()
 
 

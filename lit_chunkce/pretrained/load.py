@@ -91,6 +91,7 @@ def load_pretrained(
         with suppress(OSError):  # only our exports have this file
             note = read_note(Path(require("transformers").utils.cached_file(name, NOTE, **where)))
             options = without_privileges(note["model_options"]) | options
+            base_name = adapter.base_model_name_or_path = note.get("base", base_name)
     model, missing, unread = _load_base(base_name, complete_options(base_name, options, context_length, rope))
     is_scaled = rope != "none" and (context_length or rope) and rope_context(model)
     if is_scaled and not any("rope_type" in vars(part) for part in model.modules()):

@@ -47,6 +47,7 @@ def commands(files):
         "long_ctx": (["fit", "--config=long_ctx", *SMALL_GPT, *FOUR_STEPS], TRAINING),
         "finetune": ([*finetune(files), *FOUR_STEPS], TRAINING),
         "lora": ([*finetune(files), *FOUR_STEPS, "--model.model.lora_rank=2", "--model.chunk_backbone=true"], TRAINING),
+        "extend": (["fit", "--config=extend", *finetune(files)[2:], *FOUR_STEPS], TRAINING),
         "evaluate": (
             ["validate", "--config=evaluate", *pretrained_flags(files), "--trainer.limit_val_batches=6"],
             scored,
@@ -54,7 +55,7 @@ def commands(files):
     }
 
 
-@pytest.mark.parametrize("name", ["long_ctx", "finetune", "lora", "evaluate"])
+@pytest.mark.parametrize("name", ["long_ctx", "finetune", "lora", "extend", "evaluate"])
 def test_a_config_agrees_with_the_cpu(files, name):
     command, keys = commands(files)[name]
     expected = logged(lightning("cpu", *command, "--trainer.accelerator=cpu"), *keys)
