@@ -13,11 +13,11 @@ import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_chunkce.cli.config import CommandConfig
-from lit_chunkce.data.checks import position_limit
 from lit_chunkce.estimate.api import LEFT_OUT
 from lit_chunkce.estimate.search import FIRST_LENGTH, LONGEST, STEP, longest_context, make_tracer
 from lit_chunkce.estimate.trace import Setup, Trace
 from lit_chunkce.memory.step import MIB
+from lit_chunkce.model.context import position_limit, rope_context
 from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.ops.options import budget_bytes
 
@@ -161,6 +161,6 @@ def _caveats(module: Any, setup: Setup) -> list[str]:
     lines = [f"Each figure is an estimate. {LEFT_OUT[setup.device]} Leave room for those."]
     if setup.sharded and setup.data_parallel > 1:
         lines.append("Each block is taken to be a unit of FSDP.")
-    if trained := getattr(getattr(getattr(module, "model", None), "config", None), "max_position_embeddings", None):
-        lines.append(f"The model's config is for {trained:,} positions; a longer document needs more than memory.")
+    if trained := rope_context(getattr(module, "model", module)):
+        lines.append(f"The model's config is for {trained:,} positions. --model.model.context_length extends it.")
     return lines

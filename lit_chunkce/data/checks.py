@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from lit_chunkce.data.records import FIELD_NAMES
-from lit_chunkce.model.context import position_limit as position_limit
 
 _DTYPES = ("uint8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 _SOURCE_OPTIONS = {
