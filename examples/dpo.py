@@ -1,4 +1,7 @@
-"""Direct preference optimisation on log-probabilities. Plain code would hold four sets of logits."""
+"""Direct preference optimisation on log-probabilities. Plain code would hold four sets of logits.
+
+The two answers of a pair have one prompt, which ``share_prefixes`` computes once.
+"""
 
 import copy
 
@@ -17,7 +20,7 @@ def dpo_loss(policy, reference, input_ids, labels, beta=0.1):
 
 
 def main(steps=10):
-    policy = chunk_head(GPT(vocab_size=256, dim=32, layers=1))
+    policy = chunk_head(GPT(vocab_size=256, dim=32, layers=1), share_prefixes=True)
     reference = copy.deepcopy(policy).requires_grad_(False)
     input_ids = torch.tensor([list(b"2+2= four"), list(b"2+2= five")])
     labels = input_ids.clone()

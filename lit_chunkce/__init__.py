@@ -12,6 +12,7 @@ from lit_chunkce.estimate.api import MemoryEstimate, estimate_memory
 from lit_chunkce.head.api import head_info, logit_chunks, unchunk_head
 from lit_chunkce.head.forward import HeadInfo
 from lit_chunkce.head.output import ChunkedLoss, ChunkedOutput, ChunkedTuple
+from lit_chunkce.lightning.callbacks.loss_spikes import LossSpikeReporter
 from lit_chunkce.lightning.callbacks.memory_monitor import BackwardMemoryMonitor
 from lit_chunkce.lightning.callbacks.metrics_logger import MetricsLogger
 from lit_chunkce.lightning.callbacks.progress_logger import ProgressLogger
@@ -81,6 +82,7 @@ __all__ = [
     "Entropy",
     "HeadInfo",
     "LossOptions",
+    "LossSpikeReporter",
     "MeanLoss",
     "MemoryEstimate",
     "MetricsLogger",

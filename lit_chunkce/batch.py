@@ -61,6 +61,7 @@ class Batch:
     values: Mapping[str, Any] | None  # the fields on the host. None if they were not read.
     known: KnownLabels | None  # lets the head go on without a wait for the device
     looks_shifted: bool  # ``labels`` are the tokens after the inputs, which only a model that does not shift can take
+    branches: Documents | None = None  # the row that the model got, if it shared prefixes
 
     @property
     def label_arguments(self) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -33,7 +33,9 @@ class RowDataset(Dataset[Row]):
         pad_id: int,
         packed: bool,
         count: Callable[[Indices], Indices] | None = None,
+        types: Sequence[str] = (),
     ) -> None:
+        self.types = types
         self.seq_len = seq_len
         self.pad_id = pad_id
         self.packed = packed
@@ -77,6 +79,18 @@ class RowDataset(Dataset[Row]):
 
     def largest_id(self) -> int:
         return max((layout.cache.summary["largest_id"] for layout in self.layouts if len(layout)), default=0)
+
+    def origin(self, index: int, column: int, first_tokens: list[int]) -> dict[str, Any]:
+        """Where the document at this place of a row came from. Nothing if it does not start with these tokens."""
+        source = max(bisect.bisect_right(self._starts, index) - 1, 0)
+        layout, used = self.layouts[source], 0
+        for document, start, _, end in [] if index == FILLER else layout.row(index - self._starts[source]):
+            if used == column and layout.cache.tokens(start, end)[: len(first_tokens)].tolist() == first_tokens:
+                offset = start - int(layout.cache.documents[document]["start"])
+                name = self.types[layout.type_id] if self.types else layout.type_id
+                return {"source": name, **layout.cache.origin(document), "token_offset": offset}
+            used += end - start
+        return {}
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -11,9 +11,10 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,11 @@ from lit_chunkce.data.sources import Snapshot, Source
 _ATTEMPTS = 3
 _HASHED_TOKENS = 2**18
 _OPEN_FILES = 96  # a memory map holds its file open, and a process may be allowed only 256
+# Where a document came from. The cache goes by content, so it has a file's place in the source, and not its name.
+# Only reports read this, so a cache is whole without it.
+_ORIGINS = "origins.idx"
+_ORIGIN = np.dtype([("name", "<u4"), ("unit", "S6"), ("number", "<u8")])
+_PLACE = re.compile(r"(.*), (line|row|record) (\d+)", re.DOTALL)
 
 
 def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
@@ -82,8 +88,8 @@ class _SourceChanged(Exception):
 class TokenCache:
     """A source's tokens, mapped from disk when they are read. Those of ``shards`` stay in their own files."""
 
-    def __init__(self, folder: Path, shards: list[Shard]) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, shards: list[Shard], names: Sequence[str] = ()) -> None:
+        self.folder, self._names = folder, names
         self._shards, self._tokens_path = shards, folder / "tokens.bin"
         self._starts = [0, *itertools.accumulate(shard.length for shard in shards)]
         self._opening = uuid.uuid4().hex  # a file that was written again must not be served by its old map
@@ -103,7 +109,7 @@ class TokenCache:
             except _SourceChanged:
                 source.keep_next_pass()
             else:
-                return cls(folder, snapshot.shards)
+                return cls(folder, snapshot.shards, snapshot.names)
         raise ValueError(f"Source {source.name!r} changed each time that it was read. Is it still being written?")
 
     @functools.cached_property
@@ -124,6 +130,19 @@ class TokenCache:
     def documents(self) -> NDArray[np.void]:
         """One ``DOCUMENT`` for each."""
         return _mapped(self.folder / "documents.bin", DOCUMENT, 0, self._opening)
+
+    def origin(self, document: int) -> dict[str, Any]:
+        """Its "file" and "line", as far as those apply. A cache from an earlier release knows only its number."""
+        if self._shards:
+            index = bisect.bisect_right(self._starts, self.documents[document]["start"]) - 1
+            first = np.searchsorted(self.documents["start"], self._starts[index])
+            return {"file": str(self._shards[index].path), "document": document - int(first) + 1}
+        path = self.folder / _ORIGINS
+        if not path.exists() or path.stat().st_size != len(self.documents) * _ORIGIN.itemsize:
+            return {"document": document + 1}
+        name, unit, number = _mapped(path, _ORIGIN, 0, self._opening)[document].tolist()
+        file = {"file": self._names[name]} if name < len(self._names) - 1 else {}
+        return file | ({unit.decode(): number} if unit else {})
 
     def tokens(self, start: int, end: int) -> NDArray[np.int64]:
         """A stretch of one document."""
@@ -168,7 +187,7 @@ def _write(snapshot: Snapshot, encoder: Encoder, earlier: Mapping[int, Path], fo
             totals, report = {name: taken[0][name] for name in _totals()}, taken[1]
         else:
             passages = encoder.encode(snapshot.documents(report), report)
-            totals = _write_passages(folder, passages, encoder.tokenizer.unknown_id, progress)
+            totals = _write_passages(folder, passages, encoder.tokenizer.unknown_id, snapshot.names, progress)
     if snapshot.has_changed():
         raise _SourceChanged
     if not totals["documents"]:
@@ -211,12 +230,15 @@ def _totals() -> dict[str, int]:
     return dict.fromkeys(("documents", "tokens", "skipped_records", "unknown_tokens", "largest_id"), 0)
 
 
-def _write_passages(folder: Path, passages: Iterable[Passage], unknown_id: int | None, progress: Any) -> dict[str, int]:
-    totals = _totals()
+def _write_passages(
+    folder: Path, passages: Iterable[Passage], unknown_id: int | None, names: list[str], progress: Any
+) -> dict[str, int]:
+    totals, numbers = _totals(), {name: number for number, name in enumerate(names)}
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "scored.bin").open("wb") as scored,
         (folder / "documents.bin").open("wb") as documents,
+        (folder / _ORIGINS).open("wb") as origins,
     ):
         for passage in passages:
             if passage.first:
@@ -240,6 +262,9 @@ def _write_passages(folder: Path, passages: Iterable[Passage], unknown_id: int |
             if targets:
                 entry = (totals["tokens"], length, targets, counts, record_crc, passage.end_added)
                 documents.write(np.array(entry, dtype=DOCUMENT).tobytes())
+                place = None if passage.where in numbers else _PLACE.fullmatch(passage.where)
+                name, unit, number = place.groups() if place else (passage.where, "", 0)
+                origins.write(np.array((numbers.get(name, len(names)), unit, int(number)), dtype=_ORIGIN).tobytes())
                 totals["documents"] += 1
                 totals["unknown_tokens"] += unknown
             else:

@@ -145,7 +145,8 @@ class Corpus:
             self.rows[split].set_layouts(layouts)
         else:
             count = how.count if is_scoring else None
-            self.rows[split] = RowDataset(layouts, how.seq_len, view.pad_id, how.packing and not is_scoring, count)
+            is_packed = how.packing and not is_scoring
+            self.rows[split] = RowDataset(layouts, how.seq_len, view.pad_id, is_packed, count, how.types)
         for (source, _), layout in zip(parts, layouts, strict=True):
             summary = layout.cache.summary
             is_reported = split == "val" and source in dict(self._parts["train"])

@@ -52,6 +52,7 @@ class Passage:
     scored: NDArray[np.bool_] = field(init=False)
     counts: NDArray[np.int64] = field(init=False)  # bytes, characters, words
     end_added: bool = False
+    where: str = ""  # the place of its record
 
 
 class Encoder:
@@ -77,6 +78,7 @@ class Encoder:
             else:
                 passages = cut_into_passages(_with_last_newline(document))
             for passage in passages:
+                passage.where = where
                 batch.append(passage)
                 # The 64 lets empty records fill a batch too.
                 size += len(passage.text) + len(passage.context) + len(getattr(passage, "ids", ())) + 64

@@ -207,6 +207,8 @@ class MixingSampler(ShardSampler):
 class ResumableLoader(DataLoader[Row]):
     """A loader whose whole state is its sampler's ``Progress``, so it resumes with any number of workers."""
 
+    latest_indices: list[int] | None = None  # for reports on the last batch
+
     def __iter__(self) -> Iterator[Row]:  # type: ignore[override]
         # A generator, so nothing is decided before the first batch: Lightning calls iter() before it knows the epoch
         # and its length.
@@ -214,7 +216,8 @@ class ResumableLoader(DataLoader[Row]):
             yield from super().__iter__()
             return
         self.sampler.start_pass()
-        for batch in super().__iter__():
+        for batch, indices in zip(super().__iter__(), self.batch_sampler or self.sampler, strict=False):
+            self.latest_indices = indices
             self.sampler.progress.advance(1)
             yield batch
 

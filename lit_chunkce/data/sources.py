@@ -213,6 +213,11 @@ class Snapshot:
         self.fingerprint = digest.hexdigest()
         self._read = ""  # the fingerprint again, as of the end of documents()
 
+    @property
+    def names(self) -> list[str]:
+        """What the place of a document may start with: each file, each data set, and the source for its records."""
+        return [*map(str, self._files), *self._data_sets, f"Source {self.source.name!r}"]
+
     def documents(self, report: Report) -> Iterator[tuple[str, Document]]:
         """Each document, and where it is."""
         source, encoding = self.source, self.source.options.get("encoding")

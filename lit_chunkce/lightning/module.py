@@ -19,6 +19,7 @@ from lit_chunkce._validation import check_choice, check_number
 from lit_chunkce.backbone import api as backbone
 from lit_chunkce.head.find import HeadLike, head_paths
 from lit_chunkce.lightning.callbacks.early_zero_grad import EarlyZeroGrad
+from lit_chunkce.lightning.callbacks.loss_spikes import LossSpikeReporter
 from lit_chunkce.lightning.callbacks.metrics_logger import Metrics, named_metrics
 from lit_chunkce.lightning.callbacks.module_logger import ModuleLogger
 from lit_chunkce.lightning.clipping import clip_across_meshes, clips_by_norm_itself
@@ -240,4 +241,5 @@ class ChunkedLMModule(ChunkedLMMixin, LightningModule):
 
     def _callback_types(self) -> list[type[Callback]]:
         resuming = [CurrentSettings, RecentCheckpoint] if self.exact_resume else [KeepIdentity]
-        return [*super()._callback_types(), ModuleLogger, EarlyZeroGrad, TrainNewStops, *resuming]
+        # Spikes come first: the records behind a NaN are wanted before the run is stopped for it.
+        return [LossSpikeReporter, *super()._callback_types(), ModuleLogger, EarlyZeroGrad, TrainNewStops, *resuming]

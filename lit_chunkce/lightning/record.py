@@ -42,6 +42,7 @@ class StepRecord:
     is_open: bool = False  # calls are kept only while a Trainer runs, which clears them at each batch
     calls: list[Scored] = field(default_factory=list)
     has_own_objective: bool = False  # the step has taken log-probabilities with gradients, to reduce them itself
+    forwards: list[tuple[Batch, bool]] | None = None  # where FLOPs are counted: each, and whether it has gradients
 
     @property
     def is_token_mean(self) -> bool:

@@ -65,10 +65,13 @@ def _attend(
     query: Tensor, key: Tensor, value: Tensor, position_ids: Tensor | None, window: int | None, scale: float | None,
     dropout: float,
 ) -> Tensor:  # fmt: skip
+    if (step := running.running_step()) is not None and step.attention_calls is not None:
+        step.attention_calls.append((query, value, window))
+        return attention_stand_in(query, key, value)
     with not_followed():
         _check(query, key, value, window)
         rows, _, length, _ = query.shape
-        documents, step = _documents_of(position_ids, query), running.running_step()
+        documents = _documents_of(position_ids, query)
         is_proved = is_following() and key.shape[2] == length and step is not None and _agree(documents, step.documents)
     if is_proved:
         return attention_stand_in(query, key, value)
@@ -82,7 +85,9 @@ def _attend(
     lengths = [length] * rows if documents is None else documents.lengths
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     k, v, keys = keys_and_values(documents, k, v)
-    attended: Tensor = attend_within_documents(q, k, v, lengths, window=window, scale=scale, dropout=dropout, key_lengths=keys)
+    attended: Tensor = attend_within_documents(
+        q, k, v, lengths, window=window, scale=scale, dropout=dropout, key_lengths=keys
+    )
     return attended.unflatten(0, (rows, length)).transpose(1, 2)
 
 

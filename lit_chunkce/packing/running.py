@@ -26,6 +26,7 @@ class Step:
         masks_made: How many masks the model has asked transformers for.
         is_read: Whether ``document_attention`` has used ``documents``.
         is_recomputed: Whether it did so inside a checkpoint.
+        attention_calls: If there is a list, that function only notes its query, value and window in it.
     """
 
     plan: Plan
@@ -35,6 +36,7 @@ class Step:
     masks_made: int = 0
     is_read: bool = False
     is_recomputed: bool = False
+    attention_calls: list[tuple[Tensor, Tensor, int | None]] | None = None
 
     def read(self) -> Documents:
         self.is_read = True

@@ -116,7 +116,7 @@ def _prepared(call: Packed, batch: Batch, inputs: Inputs, isolation: Isolation) 
         return None
     if "position_ids" in call.parameters or inputs.get("position_ids") is not None:
         inputs = inputs | {"position_ids": positions.contiguous().to(ids.device, non_blocking=True)}
-    plan = replace(plan, branches=branches)
+    plan, batch.branches = replace(plan, branches=branches), branches
     return plan, documents, call.prepare(plan, documents, inputs)
 
 

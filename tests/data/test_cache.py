@@ -145,7 +145,8 @@ def prepared(source, cache_dir):
     data = TextDataModule({"notes": source}, tokenizer=STORED / "v1" / "tokenizer.json", cache_dir=cache_dir)
     data.prepare_data()
     (folder,) = cache_dir.glob("v3-*")
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    # Earlier caches do not know each record's line, which only reports use.
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "origins.idx"}
 
 
 @pytest.mark.parametrize("version", ["cache-v2", "cache-v3"])

@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
-from tests.distributed import cases
+from tests.distributed import cases, training_cases
 from tests.distributed.pool import Pool
 
 
@@ -82,3 +82,21 @@ def test_memory_and_traffic_on_one_two_and_four_ranks(pools):
 
 def test_a_shard_without_vocabulary_entries(pools):
     pools[4].run(cases.vocabulary_parallel, "dtensor", "torch", 5)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", (2, 1)], ids=["ddp", "fsdp2"])
+def test_one_rank_shares_prefixes_and_mfu_covers_both(pools, strategy):
+    pools[2].run(training_cases.one_rank_shares_prefixes_and_mfu_covers_both, strategy)
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (2, 2)], ids=str)
+def test_muon_when_sharded(pools, sizes, tmp_path):
+    pools[sizes[0] * sizes[1]].run(training_cases.muon_when_sharded, sizes, str(tmp_path))
+
+
+def test_muon_is_refused_under_fsdp1(pools):
+    pools[2].run(training_cases.muon_is_refused_under_fsdp1)
+
+
+def test_a_spike_on_another_rank(pools, tmp_path):
+    pools[2].run(training_cases.a_spike_on_another_rank, str(tmp_path))

@@ -1,5 +1,6 @@
-"""What shows whether a long run is healthy: its learning rate, gradient norm, tokens and speed."""
+"""What shows whether a long run is healthy: its learning rate, gradient norm, tokens, speed and MFU."""
 
+import math
 import time
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -10,10 +11,13 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_chunkce._compat.lightning_logs import withdraw_step_keys
+from lit_chunkce._validation import check_number
+from lit_chunkce.batch import read_batch
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
 from lit_chunkce.lightning.callbacks.publishing import (
     Exchange,
@@ -24,21 +28,37 @@ from lit_chunkce.lightning.callbacks.publishing import (
     without_module,
 )
 from lit_chunkce.lightning.clipping import gradient_norm
+from lit_chunkce.lightning.flops import ModelFlops, peak_flops
+from lit_chunkce.lightning.record import step_record
 
 
 class ProgressLogger(LearningRateMonitor, SharesExchange):
-    """Logs ``train/grad_norm``, ``train/tokens_seen`` and ``train/tokens_per_second``, for any LightningModule.
+    """Logs ``train/grad_norm``, ``train/tokens_seen``, ``train/tokens_per_second`` and ``train/mfu``, for any module.
 
     It is also Lightning's ``LearningRateMonitor``, so the rates are logged under that callback's keys. The norm is
     taken before clipping, over all optimizers. Tokens are the batches' input positions on all ranks, without those
     that an ``attention_mask`` hides; their count is saved in checkpoints. The speed leaves validation out.
+    MFU is the FLOPs that the model needs, with attention counted by document, as a share of the devices' peak. A
+    module's ``flops_per_batch`` takes the place of that count.
+
+    Args:
+        peak_flops: One device's peak FLOPs a second. By default Lightning's figure; without one there is no MFU.
 
     Example:
         >>> callbacks = [ProgressLogger()]  # for Trainer(callbacks=callbacks)
     """
 
-    def __init__(self) -> None:
+    peak_flops: float | None = None
+
+    def __init__(self, peak_flops: float | None = None) -> None:
         super().__init__(logging_interval="step")
+        if peak_flops is not None:
+            check_number("peak_flops", peak_flops, low=1)
+        self.peak_flops = peak_flops
+        self._peak: float | None = None  # of all devices, while MFU is logged
+        self._model_flops: ModelFlops | None = None
+        self._flops: Tensor | float = 0.0  # on this rank, since the last logged step
+        self._cannot_count = False
         self.tokens_seen = 0  # on all ranks, up to the last logged step
         self._unlogged: Tensor | int = 0  # on this rank, in the steps since then
         self._in_step: Tensor | int = 0  # kept apart, since a resumed run starts an unfinished step again
@@ -63,6 +83,9 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
         if trainer.loggers:  # LearningRateMonitor refuses to run without one
             super().on_train_start(trainer, *args, **kwargs)
         self._ranks = dist.get_world_size(data_parallel_group(trainer)) if spans_ranks(trainer) else 1
+        peak = self.peak_flops or peak_flops(trainer)
+        self._peak, self._model_flops, self._flops = peak and peak * trainer.world_size, None, 0.0
+        self._cannot_count = False
         self._first_step, self._since, self._in_step = None, time.perf_counter(), 0
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -73,6 +96,7 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
         withdraw_step_keys(trainer, self._keys)
         self._keys, self._norms, self._batch_index = set(), {}, batch_idx
         self._in_step = self._in_step + _count_tokens(batch)
+        step_record(pl_module).forwards = [] if self._peak else None
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if not is_logged(trainer, self._batch_index, self._first_step):
@@ -81,6 +105,8 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
             self._norms[id(optimizer)] = norm.float()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._peak:
+            self._count_flops(pl_module, batch)
         if not ends_optimizer_step(trainer):
             return
         self._end_step()
@@ -103,11 +129,37 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
         norm = torch.linalg.vector_norm(torch.stack(norms)).reshape(1)
         tokens = torch.zeros(1, dtype=torch.int64, device=device) + self._unlogged
         module = exchange.trainer.lightning_module
+        if self._peak:  # a rank that cannot count adds NaN
+            flops, self._flops = torch.zeros(1, device=device) + (math.nan if self._cannot_count else self._flops), 0.0
+            exchange.add_floats(flops, lambda total: self._log_mfu(module, float(total)))
         exchange.add(tokens, lambda total: self._log_tokens(module, int(total)))
         exchange.add_floats(norm, lambda total: self._log_norm(module, float(total) / self._ranks))
 
     def _end_step(self) -> None:
         self._unlogged, self._in_step = self._unlogged + self._in_step, 0
+
+    def _count_flops(self, module: LightningModule, batch: Any) -> None:
+        record = step_record(module)
+        forwards, record.forwards = record.forwards, None
+        if (given := getattr(module, "flops_per_batch", None)) is not None:
+            self._flops = self._flops + float(given)
+        elif not self._cannot_count:
+            try:
+                for read, with_backward in forwards or [
+                    (read_batch(batch, needs_documents=False, may_wait=False), True)
+                ]:
+                    self._model_flops = self._model_flops or ModelFlops.of(module, read)
+                    self._flops = self._flops + self._model_flops.count(read, with_backward)
+            except Exception as error:  # a log must not end the run
+                self._cannot_count = True
+                rank_zero_warn(
+                    f"train/mfu is not logged, since the FLOPs of {type(module).__name__} cannot be counted "
+                    f"({error}). Give the module a flops_per_batch."
+                )
+
+    def _log_mfu(self, module: LightningModule, flops: float) -> None:
+        if self._peak and not math.isnan(flops):
+            self._log(module, "train/mfu", flops / (time.perf_counter() - self._since) / self._peak)
 
     def _log_tokens(self, module: LightningModule, tokens: int) -> None:
         now = time.perf_counter()  # the exchange has waited for the device

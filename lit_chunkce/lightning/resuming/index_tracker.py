@@ -33,6 +33,7 @@ class IndexTracker(Tracker):
         self._sampler = getattr(loader, self._slot)
         self._drawn: deque[Any] = deque()  # workers draw indices ahead
         self._rest: Iterable[Any] | None = None  # of a resumed pass
+        self.latest_indices: list[Any] = []  # for reports on the last batch
 
     def _open(self, rest: Iterable[Any] | None = None) -> Iterator[Any]:
         self._drawn, self._rest, own = deque(), rest, vars(self.loader)
@@ -63,7 +64,8 @@ class IndexTracker(Tracker):
 
     def _fetch(self) -> Any:
         batch, now = next(self._batches), self._now
-        now.rows.extend(map(_key, self._rows_of(self._drawn.popleft())))
+        self.latest_indices = list(self._rows_of(self._drawn.popleft()))
+        now.rows.extend(map(_key, self.latest_indices))
         now.batches, now.row_count = now.batches + 1, len(now.rows)
         return batch
 
