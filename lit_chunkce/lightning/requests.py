@@ -6,7 +6,7 @@ found once. What a step leaves for the callbacks goes in its ``StepRecord``.
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -66,6 +66,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
             return super().hidden_states(batch)  # type: ignore[no-any-return, unused-ignore]
         raise NotImplementedError(f"{type(self).__name__} needs a hidden_states method, or a model.")
 
+    @wraps(DataHooks.transfer_batch_to_device, assigned=())  # or Lightning warns every user with a data module
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         """Lightning's. It also keeps the batch's small tensors on the host, so that reading them is no wait."""
         transfer = super().transfer_batch_to_device

@@ -10,6 +10,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
+from lightning.pytorch.trainer.connectors import data_connector
 from torch.optim.lr_scheduler import ConstantLR
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -149,3 +150,10 @@ def test_the_summary_names_early_stopping_and_shows_positions(capsys, caplog):
         cells = dict(zip(header, row, strict=True))
         assert cells["positions"] == part
         assert cells["accuracy"] == f"{runner.callback_metrics[f'val/accuracy_by_position/{part}']:.3f}"
+
+
+@pytest.mark.filterwarnings("error:You have overridden")
+def test_a_data_module_brings_no_warning_about_the_modules_transfer():
+    data_connector.warning_cache.clear()
+    data = lightning.LightningDataModule.from_datasets(val_dataset=[{"input_ids": torch.arange(8)}])
+    assert trainer().validate(ChunkedLMModule(Plain()), datamodule=data, verbose=False)[0]["val/loss"] > 0
