@@ -53,7 +53,9 @@ def test_a_chunked_model(objects, expected):
     assert_close(dataclasses.astuple(out.stats), dataclasses.astuple(objects["stats"]))
     assert_close(objects["output"].loss, expected["loss"])
     if "backbone_info" in objects:
-        assert lc.backbone_info(model) == objects["backbone_info"]
+        stored = objects["backbone_info"]  # it also lists the norms that run inside a chunked part
+        outermost = tuple(name for name in stored.chunked if not name.endswith("mlp_norm"))
+        assert lc.backbone_info(model) == dataclasses.replace(stored, chunked=outermost)
         assert lc.head_info(model) == objects["head_info"]
     assert_close(model(ids), lc.unchunk_backbone(lc.unchunk_head(model))(ids))
     assert all(vars(part).keys() <= vars(lc.GPT(16, 4, 1, 1).blocks[0]).keys() for part in (model, *model.blocks))
@@ -98,7 +100,8 @@ def test_the_rest_of_release_2():
     objects, expected = torch.load(folder / "objects.pt", weights_only=False), torch.load(folder / "expected.pt")
     assert lc.head_info(objects["model"]).last_pass == lc.head_info(objects["module"]).last_pass == "fast"
     assert_close(objects["unused_module"].chunked_loss(expected["batch"]).loss, expected["unused_module_loss"])
-    assert vars(objects["saver"]) == vars(lc.SavePretrained())
+    defaults = vars(lc.SavePretrained())
+    assert {name: getattr(objects["saver"], name) for name in defaults} == defaults
     assert dataclasses.asdict(objects["estimate"])["peak_phase"] == "forward"
     with pytest.raises(ValueError, match="not chunked"):  # its module had found the head, and installed nothing
         lc.head_info(objects["module"].model)

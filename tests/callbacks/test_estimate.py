@@ -59,8 +59,9 @@ def test_the_parts_and_the_precision():
     for precision, itemsize in (("32-true", 4), ("bf16-mixed", 4), ("bf16-true", 2), (64, 8)):
         estimate = estimate_memory(model, seq_len=8, precision=precision)
         parts = [getattr(estimate, name) for name in PARTS]
+        state = 3 if precision == "bf16-true" else 2  # two moments, and a compensation for bfloat16
         # On CUDA, AdamW takes the square roots of all its second moments at once.
-        assert parts == pytest.approx([itemsize * size * share for share in (1, 1, 2, 0, 1)], abs=0.2)
+        assert parts == pytest.approx([itemsize * size * share for share in (1, 1, state, 0, 1)], abs=0.2)
         assert (estimate.peak_phase, estimate.peak_mib) == ("optimizer", pytest.approx(sum(parts)))
     assert "estimated" in str(estimate)
     assert "fragmentation" in str(estimate)
