@@ -92,6 +92,23 @@ def test_a_second_run_without_a_logger_and_with_another_optimizer(in_process):
     assert saved["model"]["init_args"]["optimizer"]["class_path"] == "torch.optim.SGD"
 
 
+def test_which_of_two_learning_rates_decides():
+    def rate(*arguments):
+        return CommandConfig("plan", "", list(arguments)).settings.model.init_args.learning_rate
+
+    sgd = {"optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.1}}}
+    saved = yaml.safe_load((ROOT / "tests/stored/v1/config.yaml").read_text())
+    saved["model"]["init_args"] |= sgd | {"learning_rate": 0.01}
+    files = {"sgd": {"model": sgd}, "both": {"model": sgd | {"learning_rate": 0.5}}, "saved": saved}
+    for name, config in files.items():
+        Path(f"{name}.yaml").write_text(yaml.safe_dump(config))
+    shipped = ["-c", "long_ctx", *SMALL[:3]]
+    assert rate(*shipped, "-c", "sgd.yaml") is rate("-c", "saved.yaml") is None
+    assert rate(*shipped, "--model.optimizer=torch.optim.SGD") == 0.01
+    # The user gave both, so the module refuses them.
+    assert rate(*shipped, "-c", "both.yaml") == rate(*shipped, "-c", "sgd.yaml", "--model.learning_rate=0.5") == 0.5
+
+
 def test_print_config():
     printed = yaml.safe_load(command("fit", "--config", "long_ctx", "--print_config", program="lit-chunkce"))
     assert printed["data"]["init_args"]["seq_len"] >= 8192

@@ -4,6 +4,11 @@ from pathlib import Path
 from typing import Any
 
 
+def is_of_a_run(config: dict[str, Any]) -> bool:
+    """Whether a command wrote it. People leave out the arguments of the Trainer's method."""
+    return {"ckpt_path", "weights_only"} <= config.keys()
+
+
 def upgrade_config(config: dict[str, Any], file: Path) -> dict[str, Any]:
     """Before ``checkpoint_folder``, a fit's config was known by its keys and by the files beside it."""
     is_of_fit = "ckpt_path" in config and not {"verbose", "return_predictions"} & config.keys()

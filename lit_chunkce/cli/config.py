@@ -4,8 +4,10 @@
 ``CommandConfig`` parses the same arguments for the other commands, and builds a part only when it is asked for.
 """
 
+import inspect
 import json
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,11 +15,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+import yaml
 from jsonargparse import SUPPRESS, Namespace
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from lit_chunkce._stored.configs import is_of_a_run
 from lit_chunkce._stored.formats import CONFIG_VERSION, check_version
 from lit_chunkce.cli.errors import constructor_errors, parser_message
 from lit_chunkce.cli.runs import choose_checkpoint
@@ -94,9 +98,25 @@ class ConfigCLI(LightningCLI):
             size_vocabulary(self.settings)  # before a checkpoint is chosen, since its model must be this one
         except (ValueError, OSError, ImportError) as error:
             parser.exit(2, f"error: {error}\n")
+        self._keep_rate_of_optimizer()
         self.is_last = self.settings.get("ckpt_path") == "last"
         if (command := self.config.get("subcommand") or self.command) and "trainer" in self.settings:
             self.settings.ckpt_path = choose_checkpoint(self.settings, command, bool(typed))
+
+    def _keep_rate_of_optimizer(self) -> None:
+        """An optimizer's own ``lr`` wins over a ``learning_rate`` that only a shipped config or a saved run sets."""
+        module = self.settings.get("model.init_args")
+        spec = None if module is None else module.get("optimizer")
+        if not isinstance(spec, Namespace) or "learning_rate" in " ".join(self.arguments):
+            return
+        default = inspect.signature(pkgutil.resolve_name(spec.class_path)).parameters.get("lr")
+        if default is None or spec.get("init_args.lr", default.default) == default.default:
+            return
+        files = [Path(str(given)).resolve() for given in self.settings.get("config") or ()]
+        configs = [(file, yaml.safe_load(file.read_bytes())) for file in files if file.is_file()]
+        shipped = [path.resolve() for path in named_configs().values()]
+        if all(file in shipped or is_of_a_run(config) for file, config in configs if "learning_rate" in str(config)):
+            module.learning_rate = None
 
     def loading_device(self) -> AbstractContextManager[object]:
         """A context in which a 4-bit model is quantized on this process's card."""

@@ -252,7 +252,7 @@ def test_a_new_rate_leaves_what_the_optimizer_has_counted():
 
 def test_other_rows_of_the_same_sizes_are_noticed(tmp_path):
     sweep.fit(tmp_path, sweep.BY_EPOCH, save_at(("on_train_batch_end", 3)))
-    with pytest.warns(UserWarning, match="whole new pass"):
+    with pytest.warns(UserWarning, match="its epoch starts again"):
         sweep.fit(tmp_path, sweep.BY_EPOCH, checkpoint="0.ckpt", data=lambda _: sweep.letters(tmp_path, add_eos=False))
 
 
