@@ -155,5 +155,7 @@ def test_the_summary_names_early_stopping_and_shows_positions(capsys, caplog):
 @pytest.mark.filterwarnings("error:You have overridden")
 def test_a_data_module_brings_no_warning_about_the_modules_transfer():
     data_connector.warning_cache.clear()
-    data = lightning.LightningDataModule.from_datasets(val_dataset=[{"input_ids": torch.arange(8)}])
+    data = lightning.LightningDataModule.from_datasets(
+        val_dataset=torch.utils.data.TensorDataset(torch.arange(8)[None])
+    )
     assert trainer().validate(ChunkedLMModule(Plain()), datamodule=data, verbose=False)[0]["val/loss"] > 0
