@@ -166,7 +166,7 @@ def _is_plain_case(messages: list[Message], turns: dict[int, Turn], whole: str, 
 
 def _left_out(
     traced: Traced, turns: dict[int, Turn], whole: str, finder: TurnFinder, marked_whole: str | None
-) -> tuple[list[str], set[int]]:
+) -> tuple[list[str], set[int | None]]:
     """What ``_summarize`` says of the turns as they are trained, each in its own text."""
     marked = None
     if marked_whole is not None:

@@ -114,7 +114,8 @@ class Encoder:
                 if record.counted_text is not None:
                     passage.counted_text = record.counted_text if passage.first and not index else ""
                     if record.ids is not None:
-                        passage.counts = self._count(passage, []) - [0, 0, bool(index)]  # words are counted once
+                        passage.counts = self._count(passage, [])
+                        passage.counts[2] -= bool(index)  # words are counted once
                 yield passage
 
     def _chat(self, record: Record, report: Report, notes: list[str]) -> list[Iterable[Passage]]:

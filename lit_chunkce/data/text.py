@@ -199,8 +199,8 @@ class TextDataModule(Tokenizing):
         self._corpus.start_training()
         if module := self.trainer and self.trainer.lightning_module:  # for the next data module that it meets
             self._seen_by_module = vars(module)["seen_documents"] = self._corpus.seen.state_dict()
-        weights = self.weights and {self.types.index(name): weight for name, weight in self.weights.items()}
-        return self._loaders().for_training(rows, weights, self.seed, self._progress)
+        weights = {self.types.index(name): weight for name, weight in (self.weights or {}).items()}
+        return self._loaders().for_training(rows, weights or None, self.seed, self._progress)
 
     def val_dataloader(self) -> DataLoader[Row] | list[DataLoader[Row]]:
         rows = self.rows("val")
@@ -210,7 +210,8 @@ class TextDataModule(Tokenizing):
         # A fit under ddp_spawn or ddp_notebook ran in other processes, and handed back only weights and a path.
         is_spawned = self.trainer is not None and multiprocessing.parent_process() is not None
         rows, saver = self.rows("test"), self.trainer and self.trainer.checkpoint_callback
-        is_unknown = is_spawned and getattr(saver, "best_model_path", "") and not len(self._corpus.seen.trained)
+        path = getattr(saver, "best_model_path", "")
+        is_unknown = is_spawned and path and not len(self._corpus.seen.trained)
         if is_unknown and not (self.has_test_sources or self.allow_overlap):
             raise ValueError(
                 "The fit ran in other processes, so there is no telling which documents it was trained on. Give the "

@@ -90,7 +90,7 @@ def _by_kind(config: Any, settings: Mapping[str, Any], rope: Rope) -> dict[str, 
 
 def _stretched(old: dict[str, Any], rope: Rope, own: int, length: int) -> dict[str, Any]:
     """One set of RoPE parameters, which serves ``own`` tokens, for ``length``."""
-    given = dict(rope) if isinstance(rope, Mapping) else {"rope_type": rope} if rope else {}
+    given: dict[str, Any] = dict(rope) if isinstance(rope, Mapping) else {"rope_type": rope} if rope else {}
     was, alias = old["rope_type"], given.pop("type", None)
     keeps_scaling = bool(given) and not given.keys() & _SCALING  # as with a new rope_theta alone
     kind = given.pop("rope_type", alias) or ("none" if keeps_scaling else "yarn" if was == "default" else was)
