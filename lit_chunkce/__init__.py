@@ -22,6 +22,7 @@ from lit_chunkce.lightning.global_mean import global_mean_scales
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
 from lit_chunkce.lightning.optimizer import CompensatedAdamW
+from lit_chunkce.lightning.strategies import FabricSequenceParallelStrategy, SequenceParallelStrategy
 from lit_chunkce.memory.plot import plot_memory
 from lit_chunkce.metrics.accuracy import SequenceAccuracy, TokenAccuracy
 from lit_chunkce.metrics.base import TokenMetric
@@ -80,6 +81,7 @@ __all__ = [
     "CompensatedAdamW",
     "Divergence",
     "Entropy",
+    "FabricSequenceParallelStrategy",
     "HeadInfo",
     "LossOptions",
     "LossSpikeReporter",
@@ -95,6 +97,7 @@ __all__ = [
     "RunSummary",
     "SavePretrained",
     "SequenceAccuracy",
+    "SequenceParallelStrategy",
     "TextDataModule",
     "TokenAccuracy",
     "TokenCount",

@@ -39,6 +39,10 @@ class ShardSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         return self._shard(np.arange(len(self.rows)))
 
+    def share_out(self, num_replicas: int, rank: int) -> None:
+        """Take another share, for a strategy under which several ranks read the same rows."""
+        self.num_replicas, self.rank = num_replicas, rank
+
     def _shard(self, order: Indices) -> Iterator[int]:
         padded = np.concatenate([order, np.full(-len(order) % self.num_replicas, FILLER)])
         return map(int, padded[self.rank :: self.num_replicas])
@@ -135,7 +139,11 @@ class MixingSampler(ShardSampler):
         self.progress = progress
         self.batch_limit = batch_limit
         self._weights = weights
-        self._rows_per_batch = batch_size * num_replicas
+        self._batch_size = batch_size
+
+    @property
+    def _rows_per_batch(self) -> int:
+        return self._batch_size * self.num_replicas
 
     @property
     def _quotas(self) -> list[int]:

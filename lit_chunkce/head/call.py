@@ -7,6 +7,7 @@
 The request applies to the model's first loss. Any later one, as in multi-token prediction, is a plain cross-entropy.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ class ModelTask(NamedTuple):
     looks_shifted: bool = False  # refuse if it does
     is_direct: bool = False  # the caller called the model itself, and expects a bare loss where it returns one
     copy_weights: bool = False  # for "capture": FSDP frees them when the forward ends
+    # Under sequence parallelism: from a slice's output and extra losses to those of the whole batch.
+    join: Callable[[Any, dict[str, Tensor]], tuple[Any, dict[str, Tensor]]] | None = None
 
     def with_batch(self, batch: Batch, is_first: bool) -> "ModelTask":
         """With what the reader has found besides the labels. A first call waits, so that the head can name faults."""
@@ -134,6 +137,8 @@ class ModelCall:
         if run.captured is not None:
             return ChunkedOutput(teacher=Teacher(run.captured))
         result = output_of(run.result, alignment, self.task.request, output, loss)
+        if self.task.join is not None:
+            result, extra = self.task.join(result, extra)
         add_extra_losses(result, extra, self.task.request)
         return result
 

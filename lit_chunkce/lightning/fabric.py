@@ -122,7 +122,11 @@ class ChunkedLMHook:
 
 
 def is_hooked(fabric: Fabric) -> bool:
-    return isinstance(getattr(fabric.strategy.backward, "__self__", None), _Hooks)
+    return has_hooks(fabric.strategy)
+
+
+def has_hooks(strategy: Any) -> bool:
+    return isinstance(getattr(strategy.backward, "__self__", None), _Hooks)
 
 
 class _Hooks:

@@ -31,8 +31,9 @@ from lit_chunkce.model.override import overriding
 from lit_chunkce.model.wrappers import base_model, unwrap
 from lit_chunkce.ops.options import LossOptions, check_option_names
 from lit_chunkce.scoring.calls import Packing, call_for, is_bidirectional, is_encoder_decoder, signature_of
-from lit_chunkce.scoring.hidden_states import hidden_states_of, own_head, score_hidden_states
+from lit_chunkce.scoring.hidden_states import hidden_states_of, own_head, score_hidden_states, score_slice
 from lit_chunkce.scoring.model import capture_teacher, score_model
+from lit_chunkce.sequence.ranks import Ranks
 
 _Base = LightningModule if TYPE_CHECKING else object
 _ONLY_WITH_LABELS = ("class_weights", "label_smoothing", "gradient_tolerance")
@@ -48,9 +49,10 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
     _label_argument: str | None = None
     _loss_options: Mapping[str, Any] = {}
     _ties: Ties | None = None
+    _ranks: Ranks | None = None  # set by a strategy that splits rows
     _step_record: StepRecord | None = None
     _found_head: tuple[ChunkedForward | None, ChunkedForward] | None = None  # what chunk_head had put there, and ours
-    _learned = ("_step_record", "_found_head")
+    _learned = ("_ranks", "_step_record", "_found_head")
 
     def hidden_states(self, batch: Mapping[str, Any]) -> Tensor | tuple[Tensor, Tensor | Mapping[str, Tensor]]:
         """Override it to stand in for a model.
@@ -103,7 +105,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
 
     @property
     def _packing(self) -> Packing:
-        return Packing(self.document_isolation, self.attend_across_documents, self.share_prefixes)
+        return Packing(self.document_isolation, self.attend_across_documents, self.share_prefixes, self._ranks)
 
     def _score(
         self, given: Any, task: ModelTask, teacher: nn.Module | None = None, aux_loss: Tensor | None = None
@@ -120,7 +122,10 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
             taught = call_for(teacher, batch)
             task = task._replace(teacher=capture_teacher(teacher, chunked, taught, packing))
 
-        if model is None or chunked is None:
+        if chunked is None and packing.ranks is not None:
+            out, extra_losses = score_slice(self, self._own_head(), batch, task, packing)
+            add_extra_losses(out, extra_losses, request)
+        elif model is None or chunked is None:
             hidden, extra_losses = hidden_states_of(self, batch, packing)
             head = self._own_head()
             out = score_hidden_states(self, head, hidden, batch, task.with_batch(batch, head.last_pass is None))
@@ -149,7 +154,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
         # Finding the documents breaks a compiled graph, so there it is done only for batches that mark them.
         is_marked = isinstance(given, Mapping) and any(given.get(name) is not None for name in DOCUMENT_KEYS)
         needs_values = (is_marked or self.share_prefixes) and not self.attend_across_documents
-        read = _read_untraced if needs_values else read_batch
+        read = _read_untraced if needs_values or self._ranks is not None else read_batch
         return read(
             given,
             causal=self.causal,

@@ -18,6 +18,7 @@ from lit_chunkce._validation import check_integer
 from lit_chunkce.batch import METRIC_KEYS, as_fields, metric_fields
 from lit_chunkce.ops.functional import stats_from_logits
 from lit_chunkce.ops.options import LossOptions
+from lit_chunkce.ops.sharding import distinct_ranks
 from lit_chunkce.ops.stats import TokenStats
 
 if TYPE_CHECKING:
@@ -149,6 +150,8 @@ class TokenMetric(Metric):
             batch: The whole batch, for whichever of these it holds, and for any other way to mark documents.
         """
         stats = self._as_stats(preds, target)
+        if self.process_group is None and (group := distinct_ranks(stats.mask)) is not None:
+            self.process_group = group  # under sequence parallelism, a group's ranks have the same statistics
         if stats.mask.ndim == 0:
             stats = stats.map(lambda field: field[None])
         given = zip(BATCH_FIELDS, (type_ids, num_bytes, num_chars, num_words, position_ids), strict=True)

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lit_chunkce._compat.operators import process_group
+
+_distinct_ranks: Any = WeakIdKeyDictionary()
 
 
 class VocabShard(NamedTuple):
@@ -38,6 +41,16 @@ def all_reduce(tensor: Tensor, group: str, op: Any = None) -> Tensor:
         if dense is not tensor:
             tensor.copy_(dense)
     return tensor
+
+
+def note_repeated(tensor: Tensor, distinct: "dist.ProcessGroup") -> None:
+    """Other ranks hold the same values, so a sum over ranks is to take only those of ``distinct``."""
+    _distinct_ranks[tensor] = distinct
+
+
+def distinct_ranks(tensor: Tensor) -> "dist.ProcessGroup | None":
+    """What ``note_repeated`` was told. None stands for all ranks."""
+    return None if torch.compiler.is_compiling() else _distinct_ranks.get(tensor)
 
 
 def whole(tensor: Any, name: str) -> Any:

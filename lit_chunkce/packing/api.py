@@ -56,7 +56,7 @@ def _packed_call(
         if documents is not None and documents.shares_rows and isolation in ("auto", "split"):
             raise _refusal(call.name, "it has an encoder and a decoder")
     elif documents is not None and _is_packed_for(call, batch):
-        inputs = inputs if isolation == "none" else _with_restarts(inputs, batch)
+        inputs = inputs if isolation == "none" else with_restarts(inputs, batch)
         plan = _plan_for(call, batch, inputs, documents, isolation)
     elif isolation == "auto" and not is_traced and (documents := _long_rows(call, batch, kwargs)) is not None:
         outcome = outcome_for(call, batch, inputs, documents, isolation)
@@ -85,7 +85,7 @@ def _prepared_batch(call: Packed, batch: Batch, isolation: Isolation) -> tuple[P
     if (documents := batch.documents) is None or not batch.needs_isolation:
         return None
     inputs = as_inputs((), batch.fields)
-    inputs = inputs if isolation == "none" else call.prepare(Plan(), documents, _with_restarts(inputs, batch))
+    inputs = inputs if isolation == "none" else call.prepare(Plan(), documents, with_restarts(inputs, batch))
     if (plan := _plan_for(call, batch, inputs, documents, isolation)) is None:
         return None
     return plan, documents, inputs if isolation == "none" else call.prepare(plan, documents, inputs)
@@ -98,7 +98,7 @@ def _is_packed_for(call: PackedModel, batch: Batch) -> bool:
     return batch.documents is not None and batch.documents.shares_rows
 
 
-def _with_restarts(inputs: Inputs, batch: Batch) -> Inputs:
+def with_restarts(inputs: Inputs, batch: Batch) -> Inputs:
     """Positions that run on through a document's start, which another key marks, start again there."""
     layout, given = batch.layout, inputs.get("position_ids")
     if given is None or layout is None or layout.position_ids is None or batch.values is None:

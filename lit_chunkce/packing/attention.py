@@ -47,7 +47,7 @@ def attend_within_documents(
     if is_varlen or not takes_grouped_queries(query.device):
         key, value = (_for_each_head(query, x) for x in (key, value))
     if is_varlen:
-        q, k, v = (_aligned(x.to(_kernel_dtype(query))) for x in (query, key, value))
+        q, k, v = (_aligned(x.to(kernel_dtype(query))) for x in (query, key, value))
         offsets = cumulative_lengths(lengths, query.device)
         key_offsets = offsets if key_lengths is lengths else cumulative_lengths(key_lengths, query.device)
         return flash_attention(
@@ -91,7 +91,7 @@ def attend_within_documents(
 def has_varlen_kernel(query: Tensor, value: Tensor, dropout: float = 0.0) -> bool:
     """Whether PyTorch's flash kernel takes these tensors, and the user has not turned it off."""
     width = query.shape[-1]
-    fits = _kernel_dtype(query).itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 256
+    fits = kernel_dtype(query).itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 256
     if not (fits and planned_device(query.device).type == "cuda" and cuda.flash_sdp_enabled()):
         return False
     if not query.is_cuda:  # a memory estimate for a GPU
@@ -175,7 +175,7 @@ def joined(pieces: Sequence[Tensor], dim: int) -> Tensor:
     return pieces[0] if len(pieces) == 1 else torch.cat(list(pieces), dim)
 
 
-def _kernel_dtype(query: Tensor) -> torch.dtype:
+def kernel_dtype(query: Tensor) -> torch.dtype:
     """The dtype that ``scaled_dot_product_attention`` would compute in. Autocast leaves float64 alone."""
     kind = query.device.type
     is_cast = torch.is_autocast_enabled(kind) and query.dtype != torch.float64

@@ -15,6 +15,7 @@ from lit_chunkce.model.flow import attention_stand_in, is_following, not_followe
 from lit_chunkce.packing import running
 from lit_chunkce.packing.attention import attend_within_documents, band, takes_grouped_queries
 from lit_chunkce.packing.prefixes import Branches, keys_and_values
+from lit_chunkce.packing.slices import cut_of, held_shape
 
 _read_positions: Any = WeakIdKeyDictionary()  # so that a model waits for the device once, not once a layer
 
@@ -70,8 +71,23 @@ def _attend(
         return attention_stand_in(query, key, value)
     with not_followed():
         _check(query, key, value, window)
+    cut = None if step is None else cut_of(step.documents)
+    if step is None or cut is None or (query.shape[0], query.shape[2]) != held_shape(step.documents):
+        return _attend_here(query, key, value, position_ids, window, scale, dropout)
+    step.read()
+    is_own = position_ids is None or _is_same_tensor(position_ids, step.position_ids)
+    positions = None if position_ids is None or is_own else cut.whole(position_ids, -1)
+    attended = _attend_here(*cut.to_heads(query, key, value), positions, window, scale, dropout)
+    return cut.to_tokens(attended.transpose(1, 2)).transpose(1, 2)
+
+
+def _attend_here(
+    query: Tensor, key: Tensor, value: Tensor, position_ids: Tensor | None, window: int | None, scale: float | None,
+    dropout: float,
+) -> Tensor:  # fmt: skip
+    with not_followed():
         rows, _, length, _ = query.shape
-        documents = _documents_of(position_ids, query)
+        documents, step = _documents_of(position_ids, query), running.running_step()
         is_proved = is_following() and key.shape[2] == length and step is not None and _agree(documents, step.documents)
     if is_proved:
         return attention_stand_in(query, key, value)

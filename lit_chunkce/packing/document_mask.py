@@ -29,6 +29,7 @@ from lit_chunkce.packing.plan import LENGTH_ARGUMENTS
 from lit_chunkce.packing.prefixes import Branches, keys_and_values
 from lit_chunkce.packing.running import running_step
 from lit_chunkce.packing.shared import Shared
+from lit_chunkce.packing.slices import cut_of, held_shape
 
 # Inside, a thread whose running step replaces masks gets those of its documents.
 document_masks = Shared(lambda: masks_made_by(_make_mask))
@@ -42,8 +43,11 @@ def _make_mask(implementation: str, own: Callable[..., Any], **arguments: Any) -
         return own(**arguments)
     shape = without_lengths(tuple(arguments[name] for name in ("batch_size", "q_length", "kv_length")), [])
     is_text = hasattr(arguments.get("config"), "vocab_size")  # a vision tower makes masks too
-    if shape != (*step.documents.shape, step.documents.shape[1]) or not is_text:
+    rows, width = held_shape(step.documents)
+    if shape != (rows, width, width) or not is_text:
         return own(**arguments)
+    if (cut := cut_of(step.documents)) is not None:
+        cut.check_mask(implementation, arguments["mask_function"])
     step.masks_made += 1
     mask = DocumentMask(implementation, step.documents, step.is_trial, arguments)
     if implementation == "flex_attention" and not step.is_trial:  # its block mask skips other documents by itself
@@ -137,7 +141,7 @@ def _attend(
 
     mask, documents = attention_mask, attention_mask.documents
     with not_followed():
-        if any((x.shape[0], x.shape[2]) != documents.shape for x in (query, key, value)):
+        if any((x.shape[0], x.shape[2]) != held_shape(documents) for x in (query, key, value)):
             raise ValueError(f"Attention got queries {tuple(query.shape)} and keys {tuple(key.shape)} for packed rows.")
         if any(isinstance(given, Tensor) and given.ndim > 2 for given in kwargs.values()):
             raise ValueError("Attention got a bias or indices for the whole row, which cannot be cut into documents.")
@@ -146,6 +150,9 @@ def _attend(
     kwargs = {name: given for name, given in kwargs.items() if name not in (*LENGTH_ARGUMENTS, "position_ids")}
     if isinstance(documents, Branches) and mask.pattern != "band":
         raise ValueError("Attention has another rule than a causal one, with or without a sliding window.")
+    if (cut := cut_of(documents)) is not None:
+        query, key, value = cut.to_heads(query, key, value)
+        module, kwargs = cut.for_own_heads(module, kwargs, query, key)
     lengths = documents.lengths
 
     def attend_tile(span: Span, queries: range, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -176,7 +183,8 @@ def _attend(
         pieces = zip(documents.spans, *(map(_as_row, part) for part in parts), strict=True)
         rows = [attention.in_tiles(functools.partial(attend_tile, span), q, k, v) for span, q, k, v in pieces]
         output = attention.joined([row[0].transpose(0, 1) for row in rows], 0)
-    return output.unflatten(0, documents.shape).contiguous(), None
+    output = output.unflatten(0, documents.shape)
+    return output.contiguous() if cut is None else cut.to_tokens(output), None
 
 
 def _as_row(x: Tensor) -> Tensor:

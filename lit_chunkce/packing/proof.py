@@ -42,6 +42,7 @@ class Outcome:
     refusals: tuple[str, str] = ("", "")
     is_reported: bool = False
     prefix_verdicts: dict[object, Any] = field(default_factory=dict)  # what ``share.py`` has found since
+    findings: list[Finding] = field(default_factory=list)  # if the rows stay packed: those that do no harm there
 
 
 def choose_plan(samples: Samples, always_split: bool) -> Outcome:
@@ -69,12 +70,13 @@ class _Proof:
         plan, failure = self._survey()
         if failure:
             return Outcome(plan, refusals=(failure, failure))
-        findings, is_causal = self._follow(plan)
+        found, is_causal = self._follow(plan)
+        findings = list(filter(_matters, found))
         reasons = [*map(str, findings), *["its attention does not know the documents"] * is_causal]
         reasons += ["it does not count positions from 0"] * (not plan.counts_from_zero)
         if not self._on_any_rank(self.always_split or reasons):
             self._attempt(Survey, self.samples, plan, True)  # a whole call, which empties a list of losses
-            return Outcome(plan)
+            return Outcome(plan, findings=found)
 
         names = [name for name, part in self.call.model.named_modules() if part in self.call.bodies]
         outside = [f for f in findings if f.code and not any(f"{f.module}.".startswith(f"{name}.") for name in names)]
@@ -137,13 +139,13 @@ class _Proof:
         findings = follow_tokens(
             call.model, run, inputs, documents.shape, gradients=not is_sharded(call.model), by_rows=by_rows
         )
-        return list(filter(_matters, findings)), attention.is_used
+        return findings, attention.is_used
 
     def _sharing(self, plan: Plan, findings: list[Finding]) -> Any:
         beyond_places = [finding for finding in findings if finding.kind != "place"]
         if not self._on_any_rank(beyond_places):
             return "padded"
-        crossings = self._follow(plan, by_rows=True)[0]
+        crossings = filter(_matters, self._follow(plan, by_rows=True)[0])
         if self._on_any_rank([f for f in crossings if f.kind == "mixes" or not self._is_transformers_own(f)]):
             return "none"
         # Such a model generates text token by token, and transformers pads its batches. So it never looks ahead.

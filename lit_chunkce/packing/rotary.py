@@ -12,6 +12,7 @@ from lit_chunkce._untraced import untraced
 from lit_chunkce.model.flow import is_following, not_followed
 from lit_chunkce.model.override import overriding
 from lit_chunkce.packing.running import Step
+from lit_chunkce.packing.slices import cut_of, held_shape
 
 
 def rescaling_parts(model: nn.Module) -> list[nn.Module]:
@@ -33,10 +34,11 @@ def frequencies_by_document(model: nn.Module, step: Step) -> Iterator[None]:
 def _by_document(
     forward: Callable[..., Any], step: Step, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    documents = step.documents
+    documents, cut = step.documents, cut_of(step.documents)
     with not_followed():
-        if position_ids.shape[-1] != documents.shape[1]:
+        if position_ids.shape[-1] != held_shape(documents)[1]:
             return forward(x, position_ids, *args, **kwargs)
+        position_ids = position_ids if cut is None else cut.whole(position_ids, -1)
         positions = position_ids.expand(*position_ids.shape[:-2], *documents.shape)
         pieces = []
         for span in documents.spans:
@@ -48,4 +50,5 @@ def _by_document(
         joined = [(t[..., :1, :] * (places if t.ndim == places.ndim else places[0])).to(t.dtype) for t in pieces[0]]
     else:
         joined = [torch.cat(row, -2).squeeze(-3).unflatten(-2, documents.shape) for row in zip(*pieces, strict=True)]
+        joined = joined if cut is None else [cut.part(table, -2) for table in joined]
     return joined[0] if isinstance(tables, Tensor) else tuple(joined)

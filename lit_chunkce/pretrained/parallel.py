@@ -6,6 +6,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import DeviceMesh
 
 from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.lightning.strategies import SequenceParallelStrategy
 from lit_chunkce.pretrained.gpt import GPT
 
 
@@ -19,6 +20,8 @@ class ParallelGPTModule(ChunkedLMModule):
 
     def configure_model(self) -> None:
         if self._sharded or self._trainer is None or not isinstance(self.trainer.strategy, ModelParallelStrategy):
+            return
+        if isinstance(self.trainer.strategy, SequenceParallelStrategy):  # it shards the model itself
             return
         if not isinstance(self.model, GPT):
             raise TypeError(f"ParallelGPTModule shards the built-in GPT, got {type(self.model).__name__}.")

@@ -18,7 +18,7 @@ from lit_chunkce.model.wrappers import unwrap
 from lit_chunkce.ops.options import LossKeywords, LossOptions, check_option_names
 from lit_chunkce.ops.request import Request
 from lit_chunkce.scoring.calls import Call, Packing, read_call, signature_of
-from lit_chunkce.scoring.model import isolating
+from lit_chunkce.scoring.model import isolating, on_slice
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,6 +33,13 @@ class BatchForward(ChunkedForward):
     def call_directly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         batch, args, kwargs = read_call(self.module, self, args, kwargs, self.packing, self.reads_padding)
         kwargs |= batch.label_arguments | ({} if batch.weights is None else {"token_weights": batch.weights})
+        if self.packing.ranks is not None:
+            task = ModelTask(Request("loss", self.options), is_direct=True)
+            with (
+                on_slice(self.module, self, Call(batch, args, kwargs), task, self.packing) as (task, args, kwargs),
+                routed_to(self.module, functools.partial(self.score, task)),
+            ):
+                return self.module.forward(*args, **kwargs)  # its hooks are running already
         if batch.layout is None and not self.packing.share_prefixes:
             task = ModelTask(Request("loss", self.options), is_direct=True)
             task = task.with_batch(batch, self.info.last_pass is None)
@@ -130,7 +137,24 @@ def separate_documents(model: nn.Module, batch: Mapping[str, Any]) -> contextlib
     call.kwargs.update({name: batch[name] for name in ("labels", "token_weights") if name in batch})
     if any(batch.get(name) is not None for name in (call.batch.label_key, *LOSS_MASKS)):
         call.kwargs.update(call.batch.label_arguments)
+    if packing.ranks is not None and chunked is not None and call.batch.label_key in call.kwargs:
+        return _read_again(chunked, kwargs)
     return _separating(model, chunked, call, packing)
+
+
+@contextlib.contextmanager
+def _read_again(chunked: ChunkedForward, kwargs: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A call with labels splits its rows over ranks, and keeps its documents apart itself."""
+    calls: list[None] = []
+
+    def call(_: Any, args: tuple[Any, ...], given: dict[str, Any]) -> Any:
+        calls.append(None)
+        return chunked.call_directly(args, given)
+
+    with routed_to(chunked.module, call):
+        yield kwargs
+    if not calls:
+        raise RuntimeError("The model was not given the batch's labels, so its documents were not kept apart.")
 
 
 @untraced_context

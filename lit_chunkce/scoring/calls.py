@@ -18,6 +18,7 @@ from lit_chunkce.documents import DOCUMENT_KEYS
 from lit_chunkce.head.forward import ChunkedForward
 from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.model.wrappers import base_model
+from lit_chunkce.sequence.ranks import Ranks
 
 _FOR_THE_READER = (*METRIC_KEYS, *LOSS_MASKS, *DOCUMENT_KEYS, "attention_mask")
 
@@ -29,6 +30,7 @@ class Packing:
     isolation: str = "auto"
     attend_across: bool = False
     share_prefixes: bool = False
+    ranks: Ranks | None = None  # those that split each row. Rows then share no prefixes.
 
     def __post_init__(self) -> None:
         if not isinstance(self.share_prefixes, bool):
@@ -113,7 +115,7 @@ def read_call(
         label_argument=None if chunked is None else chunked.label_argument,
         own_keys=names,
         check_shift=False,
-        reads_padding=reads_padding or not (takes_any or "attention_mask" in names),
+        reads_padding=reads_padding or packing.ranks is not None or not (takes_any or "attention_mask" in names),
         may_wait=chunked is None or not chunked.options.static_shapes or chunked.info.last_pass is None,
     )
     return Call(batch, args, without_reader_keys(model, batch, kwargs))

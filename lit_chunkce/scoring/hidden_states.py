@@ -25,6 +25,7 @@ from lit_chunkce.ops.score import score
 from lit_chunkce.packing.api import packed_hidden_states
 from lit_chunkce.packing.share import shared_hidden_states
 from lit_chunkce.scoring.calls import Packing
+from lit_chunkce.sequence.api import sliced_hidden_states
 
 
 def hidden_states_of(module: Any, batch: Batch, packing: Packing) -> tuple[Tensor, dict[str, Tensor]]:
@@ -46,6 +47,22 @@ def hidden_states_of(module: Any, batch: Batch, packing: Packing) -> tuple[Tenso
         returned = packed_hidden_states(module, module.hidden_states, batch, isolation=packing.way)
     else:
         returned = module.hidden_states(batch.fields)
+    return _with_losses(module, returned)
+
+
+def score_slice(module: Any, info: HeadInfo, batch: Batch, task: ModelTask, packing: Packing) -> tuple[Any, Any]:
+    """The whole batch's output and extra losses, from this rank's slice of the rows."""
+    assert packing.ranks is not None
+    returned, batch, task = sliced_hidden_states(
+        module, module.hidden_states, batch, task, packing.ranks, packing.attend_across
+    )
+    hidden, losses = _with_losses(module, returned)
+    assert task.join is not None
+    own = task._replace(join=None).with_batch(batch, info.last_pass is None)
+    return task.join(score_hidden_states(module, info, hidden, batch, own), losses)
+
+
+def _with_losses(module: Any, returned: Any) -> tuple[Tensor, dict[str, Tensor]]:
     hidden, extra = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
     losses = dict(extra) if isinstance(extra, Mapping) else {} if extra is None else {"aux_loss": extra}
     if not isinstance(hidden, Tensor) or not all(isinstance(x, Tensor) and x.numel() == 1 for x in losses.values()):

@@ -20,14 +20,28 @@ from lit_chunkce.ops.request import Request
 from lit_chunkce.packing.api import LONG_ROW, packed_call
 from lit_chunkce.packing.share import shared_call
 from lit_chunkce.scoring.calls import Call, Packing, across_documents
+from lit_chunkce.sequence.api import sliced_call
 
 
 @untraced_frame
 def score_model(model: nn.Module, chunked: ChunkedForward, call: Call, task: ModelTask, packing: Packing) -> Any:
     """Call the model through its wrappers, with its documents apart, and have its head answer the request."""
     batch = call.batch
+    if packing.ranks is not None:
+        with on_slice(model, chunked, call, task, packing) as (task, args, kwargs):
+            return send_request(model, chunked, task, args, kwargs)
     with isolating(model, chunked, call._replace(kwargs=call.kwargs | batch.label_arguments), packing) as kwargs:
         return send_request(model, chunked, task.with_batch(batch, chunked.info.last_pass is None), call.args, kwargs)
+
+
+@untraced_frame
+def on_slice(
+    model: nn.Module, chunked: ChunkedForward, call: Call, task: ModelTask, packing: Packing
+) -> contextlib.AbstractContextManager[tuple[ModelTask, tuple[Any, ...], dict[str, Any]]]:
+    """Gives the task and the arguments for one call of the model inside, on this rank's slice of the rows."""
+    assert packing.ranks is not None
+    kwargs = across_documents(model, call.batch, call.kwargs) if packing.attend_across else call.kwargs
+    return sliced_call(model, chunked, call.batch, call.args, kwargs, task, packing.ranks, packing.attend_across)
 
 
 @untraced_frame

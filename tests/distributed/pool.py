@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 120
+PRELOADED = ["lit_chunkce", "torch.distributed.checkpoint.state_dict", "transformers.modeling_utils", "peft", "pytest"]
 
 
-def _serve(rank, size, port, connection, folder):
+def _serve(rank, size, port, connection, folder, environment):
+    os.environ.update(environment)
     os.environ.update(
         MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_RUN_ID="tests"
     )
@@ -64,9 +66,11 @@ class Pool:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")  # the imports take seconds, and all ranks share them
+        context.set_forkserver_preload(PRELOADED)
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.size, port, theirs, self.folder), daemon=True)
+            arguments = (rank, self.size, port, theirs, self.folder, dict(os.environ))
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             self.workers.append((process, ours))

@@ -1,19 +1,6 @@
-import json
-
 import pytest
-from tokenizers import ByteLevelBPETokenizer
 
 from tests.distributed import cases, training_cases
-from tests.distributed.pool import Pool
-
-
-@pytest.fixture(scope="module")
-def pools(tmp_path_factory):
-    made = {size: Pool(size, tmp_path_factory.mktemp("ranks")) for size in (2, 4)}
-    yield made
-    for pool in made.values():
-        pool.close()
-
 
 LAYOUTS = [("ddp", "tied"), ("fsdp1", "tied"), ("fsdp1", "own"), ("fsdp2", "root"), ("fsdp2", "own"), ("fsdp2", "tied")]
 
@@ -54,13 +41,8 @@ def test_on_two_ranks(pools, case):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
-def test_a_killed_run_resumes_to_the_same_weights(pools, tmp_path, strategy):
-    texts = [f"document {number} counts {list(range(number))}" for number in range(20)]
-    (tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(texts, vocab_size=300, show_progress=False)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    pools[2].run(cases.resume, strategy, str(tmp_path))
+def test_a_killed_run_resumes_to_the_same_weights(pools, text_folder, strategy):
+    pools[2].run(cases.resume, strategy, text_folder)
 
 
 def test_a_stateful_loader_resumes_when_sharded(pools, tmp_path):

@@ -1,0 +1,1 @@
+"""Sequence parallelism: each rank of a group runs the model on a slice of the same rows."""
