@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--ranges", type=int, default=6, help="Of positions, to report.")
     parser.add_argument("--extend", action="store_true", help="Load the model with context_length=--length.")
     parser.add_argument("--train", help="Other text, to train on first.")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--train_length", type=int, default=1024, help="Tokens in a step. On a GPU, use --length.")
     parser.add_argument("--learning_rate", type=float, default=1e-4)
     args = parser.parse_args()
