@@ -34,6 +34,10 @@ def replayed(variable: ContextVar[Value]) -> ContextVar[Value]:
     return variable
 
 
+# While rows share their prefixes, the tokens of the batch that the model's one shorter row stands for.
+batch_tokens = replayed(ContextVar("batch_tokens", default=0))
+
+
 class Replay:
     """One call of ``module``, on the device of ``like``: once inside ``first_pass``, then inside ``again``."""
 

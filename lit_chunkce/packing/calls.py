@@ -16,6 +16,7 @@ from lit_chunkce.head.api import chunks_of
 from lit_chunkce.head.forward import ChunkedForward
 from lit_chunkce.model.flow.operation import tensors_in
 from lit_chunkce.model.override import overriding
+from lit_chunkce.model.replay import batch_tokens
 from lit_chunkce.model.wrappers import base_model, unwrap
 from lit_chunkce.packing.document_mask import document_masks
 from lit_chunkce.packing.far_targets import CutFarTargets
@@ -44,6 +45,8 @@ def _step(model: nn.Module, plan: Plan, documents: Documents, inputs: Inputs, is
         stack.enter_context(running(step))
         if plan.masks:
             stack.enter_context(document_masks)
+        if plan.branches is not None:
+            stack.callback(batch_tokens.reset, batch_tokens.set(len(plan.branches.keys)))
         if plan.rescales_rope:
             stack.enter_context(frequencies_by_document(model, step))
         if (plan.split and plan.branches is None) or plan.looks_ahead:

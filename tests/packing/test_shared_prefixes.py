@@ -110,12 +110,24 @@ def test_with_chunk_backbone(make):
     assert check(make(), "left", chunk_backbone={"chunk_size": 8})
 
 
+def test_default_chunks_follow_the_batch_also_under_another_checkpoint():
+    model, ids, sizes = tiny("llama", num_hidden_layers=1), torch.randint(VOCAB, (16, 410)), set()
+    ids[:, :400] = ids[0, :400]
+    expected = gradients(model, model(ids, labels=ids).loss)
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    module = lc.ChunkedLMModule(model, share_prefixes=True, chunk_backbone={"checkpoint": False})
+    assert_close(gradients(model, module.chunked_loss(ids).loss), expected, **CLOSE)
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, __: sizes.add(args[0].shape[1]))
+    module.chunked_loss(ids)
+    assert 128 < max(sizes) <= distinct(ids) / 2
+
+
 def test_lora_under_transformers_checkpointing():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     model = peft.get_peft_model(tiny("llama"), config)
     plain = copy.deepcopy(model)
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     assert check(model, plain=plain)
 
 
