@@ -92,21 +92,31 @@ def prompt(model: nn.Module, scale: int) -> Runs:
 
 def packed(model: nn.Module, scale: int) -> Runs:
     """The peers get each document as a row, which needs neither a mask nor padding, since all are equally long."""
-    length, peer = 512 // scale, stock(model)
+    length, peer, plain = 512 // scale, stock(model), copy.deepcopy(model)
     batch = one_row(32 * length, [length], "cpu")
-    ids = batch["input_ids"].view(32, length)
+    ids, module = batch["input_ids"].view(32, length), ChunkedLMModule(copy.deepcopy(model), memory_budget=BUDGET)
 
-    def with_torchs_loss() -> Tensor:
-        hidden = peer.model(input_ids=ids).last_hidden_state[:, :-1].flatten(0, 1)
-        options = nn.LinearCrossEntropyOptions(
-            batch_chunk_size=256, chunking_method=None
-        )  # 8 MiB, our budget
-        return F.linear_cross_entropy(hidden, peer.lm_head.weight, ids[:, 1:].flatten(), options=options)
+    def torchs_loss(model: nn.Module, ids: Tensor) -> Tensor:
+        hidden = model.model(input_ids=ids).last_hidden_state[:, :-1].flatten(0, 1)
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=1024, chunking_method=None)
+        return F.linear_cross_entropy(hidden, model.lm_head.weight, ids[:, 1:].flatten(), options=options)
+
+    def accumulated(model: nn.Module, loss: Callable[[Tensor], Tensor]) -> float:
+        total = 0.0
+        for row in ids.split(1):
+            (share := loss(row) / len(ids)).backward()
+            total += share.item()
+        model.zero_grad()
+        return total
 
     return {
-        "a row a document, checkpointing, linear_cross_entropy": step(peer, with_torchs_loss),
-        "a row a document, checkpointing, transformers' loss": step(peer, lambda: peer(input_ids=ids, labels=ids).loss),
+        "32 rows, checkpointing, linear_cross_entropy": step(peer, lambda: torchs_loss(peer, ids)),
+        "32 rows, checkpointing, transformers' loss": step(peer, lambda: peer(input_ids=ids, labels=ids).loss),
         "lit_chunkce, one packed row": module_step(model, batch, chunk_backbone=True),
+        "32 accumulated batches, linear_cross_entropy": lambda: accumulated(plain, lambda row: torchs_loss(plain, row)),
+        "lit_chunkce, 32 accumulated batches": lambda: accumulated(
+            module, lambda row: module.chunked_loss({"input_ids": row, "labels": row}).loss
+        ),
     }
 
 
@@ -120,7 +130,10 @@ WORK: dict[str, tuple[str, Callable[[nn.Module, int], Runs]]] = {
 
 
 def flops_and_loss(run: Callable[[], object]) -> tuple[int, object]:
-    """torch's counter lacks the CPU's attention. As it does for a GPU's, this counts the whole square."""
+    """torch's counter lacks the CPU's attention. As it does for a GPU's, this counts the whole square.
+
+    It does not see the matmuls inside ``F.linear_cross_entropy``.
+    """
 
     def forward(query, key, value, *_, **__):
         return sdpa_flop_count(query, *((*query[:2], *x[2:]) for x in (key, value)))

@@ -29,6 +29,16 @@ def rows_of(output):
     return {start + name: (int(length.replace(",", "")), flags) for start, name, length, _, flags in found}
 
 
+def test_a_config_that_keeps_attention_is_planned_with_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(plan, "_ROWS", {name: row for name, row in plan._ROWS.items() if name == "+ backbone"})
+    rows = []
+    for flag in ("true", "{keep_attention: true}"):
+        plan.main([*finetune(tmp_path), "--memory", "2GiB", "--model.chunk_backbone", flag])
+        rows.append(rows_of(capsys.readouterr().out)["+ backbone"])
+    assert rows[1][0] < rows[0][0]
+    assert rows[1][1].endswith("'{keep_attention: true}'")
+
+
 def test_the_flags_give_a_step_that_just_fits(tmp_path, capsys):
     arguments = finetune(tmp_path)
     plan.main([*arguments, "--memory", "2GiB"])

@@ -8,9 +8,19 @@ import torch
 from lit_chunkce._compat import private
 
 Value = TypeVar("Value")
+Function = TypeVar("Function", bound=Callable[..., Any])
 Compiler = Any  # dynamo's callback, which stands for one call of torch.compile with its options
 _FEATURE = "Compiling chunked blocks"
 _frames = private(torch, "_C._dynamo.eval_frame", _FEATURE)
+
+
+def only_inlined(function: Function) -> Function:
+    """Compiled callers trace through it, but it gets no graphs of its own.
+
+    A function that all patches share would soon reach dynamo's limit on those, and nothing under it would be compiled.
+    """
+    private(torch, "_dynamo.eval_frame.skip_code", _FEATURE)(function.__code__)
+    return function
 
 
 def with_compiler(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -20,8 +30,10 @@ def with_compiler(function: Callable[..., Value]) -> Callable[..., Value]:
     def untraced(self: Any, compiler: Compiler, *args: Any) -> Value:
         return function(self, None if compiler is None or _records_cuda_graphs(compiler) else compiler, *args)
 
+    running_compiler = getattr(_frames, "get_eval_frame_callback", lambda: None)  # without it, blocks run uncompiled
+
     def method(self: Any, *args: Any) -> Value:
-        return untraced(self, _frames.get_eval_frame_callback(), *args)  # type: ignore[no-any-return]
+        return untraced(self, running_compiler(), *args)  # type: ignore[no-any-return]
 
     return torch.compiler.disable(method, recursive=False)  # type: ignore[no-any-return]
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from lit_chunkce._compat.capture import is_fsdp_unit
-from lit_chunkce._compat.compiler import Compiler, call_compiled, with_compiler
+from lit_chunkce._compat.compiler import Compiler, call_compiled, only_inlined, with_compiler
 from lit_chunkce._compat.hooks import has_gradient_hooks
 from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape
 from lit_chunkce.backbone.hooks import HookChangesValues, has_call_hooks, watching_hooks
@@ -61,11 +61,13 @@ class BackbonePatch(Patch):
         super().__init__(module, method)
         self.name = name
 
+    @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self.active or not torch.is_grad_enabled() or is_following():
             return self.call_wrapped(args, kwargs)
         return self.with_gradients(args, kwargs)
 
+    @only_inlined
     def call_wrapped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """After a graph break, dynamo would look ``__wrapped__``'s bound method up by name, and find this patch."""
         if self.previous is not None:
@@ -84,6 +86,7 @@ class WithoutCache(BackbonePatch):
         super().__init__(name, module)
         self.place = list(inspect.signature(plain_type(module).forward).parameters).index("use_cache") - 1
 
+    @only_inlined
     def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         has_labels = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
         is_chosen = kwargs.get("use_cache") is not None or len(args) > self.place or _has_cache(args, kwargs)
@@ -190,8 +193,10 @@ class ChunkedPart(BackbonePatch):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"known": {}}
 
+    @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and self.is_norm:  # the compiler fuses it, and saves little but its input
+        # Neither is worth a graph break. The compiler fuses a norm, which then saves little but its input.
+        if torch.compiler.is_compiling() and (self.is_norm or not _takes_only_tensors(args, kwargs)):
             return self.call_wrapped(args, kwargs)
         return super().__call__(*args, **kwargs)
 
@@ -293,9 +298,13 @@ def _on_tensors(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return call
 
 
+def _takes_only_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return all(isinstance(value, (Tensor, bool, type(None))) for value in (*args, *kwargs.values()))
+
+
 def _unfit_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     inputs = _tensors(args, kwargs)
-    fits = all(isinstance(value, (Tensor, bool, type(None))) for value in (*args, *kwargs.values())) and all(
+    fits = _takes_only_tensors(args, kwargs) and all(
         hidden.is_floating_point() and hidden.ndim > 1 and token_shape(hidden) == token_shape(inputs[0])
         for hidden in inputs
     )

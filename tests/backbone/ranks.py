@@ -70,7 +70,7 @@ def fsdp2(kind, units):
         for module in (*inner[units], *blocks, model):
             fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
         if chunked == "after":
-            lc.chunk_backbone(model, chunk_size=7)
+            lc.chunk_backbone(model, chunk_size=7, keep_attention=True)
         step(model)
         with Collectives() as collectives:
             step(model)

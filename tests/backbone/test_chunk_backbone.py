@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import lit_chunkce as lc
 from benchmarks import long_context
@@ -74,6 +75,53 @@ def test_a_blocks_last_part_runs_twice_not_three_times():
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, __: tokens.append(args[0].shape[1]))
     loss_of(model).backward()
     assert (sum(tokens), max(tokens)) == (2 * 26, 5)
+
+
+def test_backward_runs_no_more_matmuls_than_with_transformers_checkpointing():
+    plain = tiny("llama").train()
+    model = chunked_copy(plain)
+    plain.activation_checkpointing_enable({"use_reentrant": False})
+
+    def flops(model):
+        with FlopCounterMode(display=False) as counter:
+            loss_of(model).backward()
+        return counter.get_total_flops()
+
+    assert flops(model) == flops(plain)
+
+
+class AfterTheLastLayer(nn.Module):
+    def __init__(self, width, finish):
+        super().__init__()
+        self.up, self.down, self.finish = nn.Linear(width, width), nn.Linear(width, width), finish
+
+    def forward(self, x):
+        return self.finish(self.down, self.up(x).tanh())
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda down, x: down(x).tanh(), lambda down, x: down(x).sigmoid_(), lambda down, x: down(down(x)),
+        lambda down, x: down(x) if torch.is_autocast_enabled("cpu") else down(x).square(),
+    ],
+)  # fmt: skip
+def test_the_last_matmul_runs_again_where_backward_needs_its_result(finish):
+    plain = LitGPT(lambda width: AfterTheLastLayer(width, finish))
+    with torch.autocast("cpu"):
+        model = chunked_copy(plain)
+    assert_same(model, plain)
+    assert "transformer.h.0.mlp" in lc.backbone_info(model).chunked
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(100, 100), (1024, 128), (4096, 256)])
+def test_the_default_chunks(tokens, size):
+    model = lc.chunk_backbone(LitGPT())
+    with Sizes() as sizes:
+        block = model.transformer.h[0]
+        block.mlp(block.norm_2(torch.randn(1, tokens, 8)))
+    assert {shape[1] for shape in sizes.shapes if shape[::2] == (1, 32)} == {size}
+    assert {shape[1] for shape in sizes.shapes if shape[::2] == (1, 1)} == {tokens}  # a fused norm's statistics
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import lightning
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 
 import lit_chunkce as lc
 from benchmarks.measure import peak_bytes
+from lit_chunkce.model import kept_attention
 from tests.backbone.models import VOCAB, Kernels, LitGPT, documents, logits_of, loss_alone, packed, tiny
 from tests.backbone.test_chunk_backbone import CLOSE, IDS, chunked_copy, loss_of, torchs_own
 from tests.toys import gradients
@@ -53,6 +55,26 @@ def test_packed_rows_and_windows(make):
     expected = gradients(plain, loss_alone(plain, documents(batch, rows)))
     assert_attends_once(module.model, lambda: module.chunked_loss(batch).loss, expected)
     assert lc.check_module(module, batch).passed
+
+
+def test_the_check_finds_a_fault_in_what_is_kept(monkeypatch):
+    module = lc.ChunkedLMModule(lc.GPT(VOCAB, 16), chunk_backbone={"keep_attention": True})
+    monkeypatch.setattr(kept_attention._Copy, "tensor", lambda copy: copy.packed * 1.1)
+    report = lc.check_module(module, packed())
+    assert (report.passed, report.feature) == (False, "chunk_backbone")
+
+
+def test_the_fabric_hook():
+    plain = tiny("llama")
+    fabric = lightning.Fabric(accelerator="cpu")
+    lc.ChunkedLMHook(chunk_backbone={"keep_attention": True}).attach(fabric)
+    model = fabric.setup(copy.deepcopy(plain))
+    loss = model(IDS, labels=IDS).loss
+    with Kernels() as kernels:
+        fabric.backward(loss)
+    loss_of(plain).backward()
+    assert (kernels.forward, kernels.backward) == (0, 2)
+    assert_close(*([weight.grad for weight in each.parameters()] for each in (model, plain)), **CLOSE)
 
 
 def test_two_forwards_and_two_backwards():

@@ -172,7 +172,7 @@ def _fit(inputs: Inputs, settings: Settings, plan: Plan, budget: int) -> Plan | 
         widest *= max(1, min(device.stretch, wanted * cost.per_row // budget))
     elif settings.top_k:  # the wider the tile, the smaller the share of it that is searched
         widest *= device.stretch
-    elif not (plan.whole_rows or plan.gradients_in_forward or settings.chunk_size) and row_width > widest:
+    elif not (plan.whole_rows or settings.chunk_size) and row_width > widest:
         wanted = max(1, min(tokens, device.max_rows * device.stretch))  # squarer tiles make faster matmuls
         widest = round_up(widest // -(-wanted // device.max_rows), ALIGNMENT)
     tiles = _tile_choices(min(widest, row_width))
