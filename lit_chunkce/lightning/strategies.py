@@ -15,6 +15,7 @@ from lightning.fabric import strategies as fabric_strategies
 from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
@@ -195,11 +196,14 @@ class _Groups:
 
 def split_rows(module: nn.Module, ranks: Ranks | None) -> None:
     """From now on, whatever scores a batch in ``module`` splits its rows over ``ranks``."""
+    shares = False
     for part in module.modules():
         if isinstance(part, RequestPath):
-            part._ranks = ranks
+            part._ranks, shares = ranks, shares or part.share_prefixes
     for forward in patches_in(module, BatchForward):
-        forward.packing = replace(forward.packing, ranks=ranks)
+        forward.packing, shares = replace(forward.packing, ranks=ranks), shares or forward.packing.share_prefixes
+    if shares and ranks is not None:
+        rank_zero_warn("share_prefixes does not apply under sequence parallelism. Each row computes its own start.")
 
 
 def _splits_rows(module: nn.Module) -> bool:
