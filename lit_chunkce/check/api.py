@@ -203,8 +203,8 @@ def _find_cause(sides: Sides, rows: Rows) -> tuple[str, list[Comparison], str]:
         unchunk_backbone(sides.module)
         if agrees("without chunk_backbone", rows):
             return "chunk_backbone", evidence, "The difference goes away without chunk_backbone. Train without it."
-    if sides.module.share_prefixes:
-        sides.module.share_prefixes = False
+    if isinstance(sides.module, ChunkedLMMixin) and sides.module.share_prefixes:
+        sides.module.configure_chunked_loss(share_prefixes=False)
         if agrees("without share_prefixes", rows):
             return "share_prefixes", evidence, "The difference goes away without share_prefixes. Train without it."
     if rows.documents and rows.documents[0].length < rows.targets.numel():

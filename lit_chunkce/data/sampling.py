@@ -215,7 +215,7 @@ class MixingSampler(ShardSampler):
 class ResumableLoader(DataLoader[Row]):
     """A loader whose whole state is its sampler's ``Progress``, so it resumes with any number of workers."""
 
-    latest_indices: list[int] | None = None  # for reports on the last batch
+    latest_indices: Any = None  # for reports on the last batch
 
     def __iter__(self) -> Iterator[Row]:  # type: ignore[override]
         # A generator, so nothing is decided before the first batch: Lightning calls iter() before it knows the epoch

@@ -134,7 +134,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
             out = score_model(model, chunked, call_for(model, batch), _with_shift(task, model, batch), packing)
             record.head = chunked.info
 
-        if record.forwards is not None:
+        if record.is_open and record.forwards is not None:
             record.forwards.append((batch, torch.is_grad_enabled()))
         if aux_loss is not None:
             out.loss = out.loss + aux_loss

@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 import lit_chunkce as lc
 from benchmarks.measure import peak_bytes
 from lit_chunkce.documents import Documents
+from lit_chunkce.lightning.strategies import split_rows
 from lit_chunkce.packing.prefixes import Branches
+from lit_chunkce.sequence.ranks import Ranks
 from tests import zoo
 from tests.backbone.models import VOCAB, LitGPT, logits_of, tiny
 from tests.toys import gradients
@@ -225,6 +227,11 @@ def test_dropout_shares_in_eval_mode_only(rate):
     torch.manual_seed(1)
     with pytest.warns(UserWarning, match="dropout"):
         assert_close(lc.ChunkedLMModule(model, share_prefixes=True).chunked_loss(batch).loss, expected)
+
+
+def test_sequence_parallelism_says_that_it_does_not_share():
+    with pytest.warns(UserWarning, match="share_prefixes does not apply under sequence"):
+        split_rows(Own(), Ranks(2, 0, None, None, None))
 
 
 def test_the_fabric_hook():
