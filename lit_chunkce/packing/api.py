@@ -26,7 +26,7 @@ from lit_chunkce.packing.proof import Outcome, choose_plan
 from lit_chunkce.packing.samples import Samples
 from lit_chunkce.packing.split import is_sharded
 
-LONG_ROW = 2048  # from here on, even a row with one document is worth attention without a mask
+_LONG_ROW = 2048
 _WAYS_OUT = (
     "A model that mixes tokens only by lit_chunkce.document_attention, and takes its positions from position_ids, "
     "keeps its rows packed. If yours keeps documents apart in a way of its own, give document_isolation='model', and "
@@ -58,7 +58,7 @@ def _packed_call(
     elif documents is not None and _is_packed_for(call, batch):
         inputs = inputs if isolation == "none" else with_restarts(inputs, batch)
         plan = _plan_for(call, batch, inputs, documents, isolation)
-    elif isolation == "auto" and not is_traced and (documents := _long_rows(call, batch, kwargs)) is not None:
+    elif isolation == "auto" and not is_traced and (documents := _unpacked_rows(call, batch, kwargs)) is not None:
         outcome = outcome_for(call, batch, inputs, documents, isolation)
         plan = Plan(masks=True) if outcome.plan.masks and not (outcome.plan.split or any(outcome.refusals)) else None
     if plan is None or documents is None:
@@ -110,10 +110,15 @@ def with_restarts(inputs: Inputs, batch: Batch) -> Inputs:
     return inputs | {"position_ids": positions.to(given.device, non_blocking=True)}
 
 
-def _long_rows(call: PackedModel, batch: Batch, kwargs: dict[str, Any]) -> Documents | None:
-    """Long rows of text with one document each, for which padding or a window would make a sequence × sequence mask."""
+def is_mask_costly(tokens: Tensor) -> bool:
+    """transformers' own mask takes a row's length squared in memory, and on a GPU a wait for the device."""
+    return tokens.is_cuda or tokens.shape[-1] >= _LONG_ROW
+
+
+def _unpacked_rows(call: PackedModel, batch: Batch, kwargs: dict[str, Any]) -> Documents | None:
+    """Rows of text with one document each, if they are better off without transformers' own mask."""
     ids, model = kwargs.get("input_ids"), call.model
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.shape[1] < LONG_ROW or not inner_models(call.base):
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or not is_mask_costly(ids) or not inner_models(call.base):
         return None
     tensors = {name for name, value in kwargs.items() if isinstance(value, Tensor)}
     if tensors - {"input_ids", "attention_mask", *LABEL_KEYS} or kwargs.get("use_cache"):

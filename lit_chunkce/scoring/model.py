@@ -17,7 +17,7 @@ from lit_chunkce.model.trial import without_dropout
 from lit_chunkce.model.wrappers import is_under_fsdp, unwrap
 from lit_chunkce.ops.options import LossOptions
 from lit_chunkce.ops.request import Request
-from lit_chunkce.packing.api import LONG_ROW, packed_call
+from lit_chunkce.packing.api import is_mask_costly, packed_call
 from lit_chunkce.packing.share import shared_call
 from lit_chunkce.scoring.calls import Call, Packing, across_documents
 from lit_chunkce.sequence.api import sliced_call
@@ -63,7 +63,7 @@ def isolating(
         shared = shared_call(model, batch, args, kwargs, chunked=chunked, isolation=packing.way)
         if shared is not None:
             return shared
-    if batch.needs_isolation or (packing.way == "auto" and batch.labels.shape[-1] >= LONG_ROW):
+    if batch.needs_isolation or (packing.way == "auto" and is_mask_costly(batch.labels)):
         return packed_call(model, batch, args, kwargs, chunked=chunked, isolation=packing.way)
     return contextlib.nullcontext(kwargs)
 

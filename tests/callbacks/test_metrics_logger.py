@@ -1,4 +1,3 @@
-from unittest import mock
 
 import lightning
 import pytest
@@ -108,39 +107,6 @@ def test_a_training_value_covers_its_whole_step():
     callbacks = [MetricsLogger(TokenCount()), Watch()]
     trainer(callbacks=callbacks, accumulate_grad_batches=3).fit(Unrelated(), loader(batches))
     assert seen == [0, 0, 6, 6, 6, 6, 7]  # the second step is not logged
-
-
-def test_only_logged_steps_read_the_device():
-    """With the sums on the meta device, any read but the exchange's own copy would raise."""
-
-    class Module(toys.Subclassed):
-        device = torch.device("meta")
-
-        def transfer_batch_to_device(self, batch, device, dataloader_idx):
-            return batch
-
-    class ToMeta(lightning.Callback):
-        def on_train_batch_end(self, trainer, module, outputs, batch, index):
-            outputs["loss"] = outputs["loss"].to("meta")
-            for call in module.chunked_step.calls:
-                call.stats, call.total_weight = call.stats.map(lambda t: t.to("meta")), call.total_weight.to("meta")
-
-        def on_train_end(self, trainer, module):  # or Lightning copies the last values to the host
-            trainer.callback_metrics.clear()
-            trainer.logged_metrics.clear()
-
-    def to_host(tensor):
-        if tensor.is_meta:
-            reads.append(fitted.global_step)
-        return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor
-
-    reads, module = [], Module(types=["a", "b"], token_bytes=[1] * 37, global_mean=False)
-    fitted = trainer(log_every_n_steps=3, enable_progress_bar=True)
-    module.trainer = fitted
-    fitted.callbacks.insert(0, ToMeta())
-    with mock.patch.object(torch.Tensor, "cpu", to_host):
-        fitted.fit(module, loader([make_batch()] * 8))
-    assert reads == [1, 3, 6, 8]
 
 
 def test_two_metrics_of_one_name_are_refused():

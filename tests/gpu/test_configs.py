@@ -28,6 +28,8 @@ def assert_agrees(found, expected, precision):
     assert found.keys() == expected.keys()
     for (key, step), value in expected.items():
         tolerance = 1e-4 if precision == "32-true" else IN_BFLOAT16.get(key, 2**-7)
+        if precision != "32-true" and key == "train/grad_norm" and step:
+            continue  # Adam's first steps take each gradient's sign, so these are gradients at other weights
         assert found[key, step] == pytest.approx(value, rel=tolerance), (key, step, precision)
 
 

@@ -1,5 +1,7 @@
 """A user's own model from ``from_pretrained``, under a Trainer and under Fabric, against plain PyTorch on the CPU."""
 
+import gc
+
 import lightning
 import pytest
 import torch
@@ -18,6 +20,7 @@ LENGTHS = [9, 14, 1, 8]
 def load(monkeypatch):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     toys.tiny_llama(**sizes).save_pretrained("base")
+    gc.collect()  # or an earlier test's model would count in a step's baseline, and be freed during it
     # On a GPU, transformers would fetch kernels from the hub at each change of mode.
     monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("A run went to the network."))
     return lambda: transformers.AutoModelForCausalLM.from_pretrained("base")
@@ -73,7 +76,7 @@ def test_a_trainer_with_validation_metrics_and_the_monitor(load, chunk_backbone)
         "loss": F.cross_entropy(logits, labels),
         "loss/a": F.cross_entropy(logits, labels),
         "accuracy": (logits.argmax(1) == labels).float().mean(),
-        "top3_accuracy": (logits.topk(3).indices == labels[:, None]).any(1).float().mean(),
+        "top_3_accuracy": (logits.topk(3).indices == labels[:, None]).any(1).float().mean(),
         "entropy": torch.distributions.Categorical(logits=logits).entropy().mean(),
     }
     assert_close(
