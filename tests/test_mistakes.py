@@ -114,7 +114,8 @@ class Hoarding(torch.nn.Linear):
         (lambda: lc.ChunkedLMModule(Plain(), reduction="none"), ValueError, "nothing to optimise"),
         (lambda: lc.ChunkedLMModule().chunked_loss(IDS), ValueError, "needs a model"),
         (lambda: lc.ChunkedLMModule().hidden_states({}), NotImplementedError, "needs a hidden_states method"),
-        (lambda: lc.ChunkedLMModule(Plain()).chunked_loss([IDS] * 3), TypeError, "A batch must be"),
+        (lambda: lc.ChunkedLMModule(Plain()).chunked_loss([IDS] * 4), TypeError, "A batch must be"),
+        (lambda: lc.ChunkedLMModule(Plain()).chunked_loss([IDS] * 3), ValueError, "may be a mask, labels or type_ids"),
         (lambda: lc.ChunkedLMModule(Plain()).chunked_loss({"text": IDS}), ValueError, "A batch needs 'input_ids'"),
         (
             lambda: lc.ChunkedLMModule(Plain()).chunked_loss({"input_ids": IDS, "attention_mask": IDS[:, None]}),

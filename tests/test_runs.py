@@ -188,7 +188,6 @@ TRAP = {"class_path": "trap.Trap"}
 def test_a_checkpoint_chooses_no_code(fit, in_process):
     fit(
         "--model.optimizer=torch.optim.SGD",
-        "--model.optimizer.lr=0.1",
         "--model.metrics=[{class_path: lit_chunkce.TokenCount}]",
     )
     Path("trap.py").write_text("open('sprung', 'w').close()\nimport torch\nclass Trap(torch.nn.Module): ...")

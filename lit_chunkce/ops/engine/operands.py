@@ -58,7 +58,8 @@ class Grid:
         self.scratch = Scratch(plan, rows, inputs.hidden.device, vocab_major)
         self.operands = [self._operand("student", inputs.hidden, inputs.weight, *inputs[3:5])]
         if inputs.teacher_hidden is not None:
-            self.operands.append(self._operand("teacher", inputs.teacher_hidden, inputs.teacher_weight, *inputs[-2:]))
+            adapter = inputs.teacher_adapter_hidden, inputs.teacher_adapter_weight
+            self.operands.append(self._operand("teacher", inputs.teacher_hidden, inputs.teacher_weight, *adapter))
 
     def vocab_vector(self, values: Tensor | None, *, is_global: bool) -> Tensor | None:
         """This rank's part of one value per entry, padded so that a kernel can load whole aligned blocks."""
