@@ -79,7 +79,7 @@ def test_data_that_the_model_cannot_take():
 
 
 def test_a_test_split_among_the_training_sources():
-    with pytest.warns(UserWarning, match="'test'.*are trained on"):
+    with pytest.raises(ValueError, match='"test" is held out, so rename it'):
         fit_gpt2(name="test", seq_len=16)
 
 

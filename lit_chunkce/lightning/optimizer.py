@@ -144,10 +144,12 @@ def compensated(optimizer: Optimizer) -> Optimizer:
 def apply_settings(optimizer: Optimizer, factory: object, settings: dict[str, Any]) -> None:
     """Give the user's optimizer the settings that the module was given. Refuse one that it lacks, or has otherwise."""
     arguments = inspect.signature(type(optimizer)).parameters
+    # A config spells every default out, so only the keywords of a user's own partial show what was given.
+    given = getattr(factory, "keywords", ()) if getattr(factory, "func", None) is type(optimizer) else ()
     for name, value in settings.items():
         own = [_as_tuple(group.get(name)) for group in optimizer.param_groups]
         default = _as_tuple(arguments[name].default) if name in arguments else None
-        if own[0] is not None and name not in getattr(factory, "keywords", ()) and set(own) == {default}:
+        if own[0] is not None and name not in given and set(own) == {default}:
             for group in [optimizer.defaults, *optimizer.param_groups]:
                 set_option(group, name, value)
         elif value not in own and value != DEFAULTS[name]:  # saved configs and checkpoints spell the default out
