@@ -144,8 +144,9 @@ def compensated(optimizer: Optimizer) -> Optimizer:
 def apply_settings(optimizer: Optimizer, factory: object, settings: dict[str, Any]) -> None:
     """Give the user's optimizer the settings that the module was given. Refuse one that it lacks, or has otherwise."""
     arguments = inspect.signature(type(optimizer)).parameters
-    # A config spells every default out, so only the keywords of a user's own partial show what was given.
-    given = getattr(factory, "keywords", ()) if getattr(factory, "func", None) is type(optimizer) else ()
+    given = getattr(factory, "keywords", {})
+    if given.keys() >= arguments.keys() - {"params"}:  # a config spells every default out
+        given = {}
     for name, value in settings.items():
         own = [_as_tuple(group.get(name)) for group in optimizer.param_groups]
         default = _as_tuple(arguments[name].default) if name in arguments else None
