@@ -19,7 +19,15 @@ from lit_chunkce._compat.lightning_logs import print_keys_as_text, restore_print
 from lit_chunkce.batch import Batch, as_fields, metric_fields, read_batch
 from lit_chunkce.head.labels import Alignment
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, steps_done
-from lit_chunkce.lightning.callbacks.publishing import Exchange, SharesExchange, is_logged, log_epoch, log_step
+from lit_chunkce.lightning.callbacks.publishing import (
+    Checksum,
+    Exchange,
+    SharesExchange,
+    checksum_of,
+    is_logged,
+    log_epoch,
+    log_step,
+)
 from lit_chunkce.lightning.callbacks.sampler_padding import real_rows, without_repeat
 from lit_chunkce.lightning.record import step_record
 from lit_chunkce.metrics.base import TokenMetric, ignored_label
@@ -47,6 +55,7 @@ class _Running:
 
     entries: list[Entry]
     fed: list[TokenMetric] | None = None  # None until a batch has come
+    checksum: Checksum = 0  # of the tokens that they were fed
 
 
 def split_kinds(metric: TokenMetric) -> tuple[type, ...]:
@@ -216,6 +225,8 @@ class MetricsLogger(SharesExchange, Callback):
                 offered = {*given, *(() if stats.divergence is None else ("divergence",))}
                 running.fed = [entry.metric for entry in running.entries if entry.needs <= offered]
             counted = stats if rows is None else without_repeat(stats, rows, given.get("position_ids"))
+            inputs = (source.fields if isinstance(source, Batch) else source).get("input_ids")
+            running.checksum = checksum_of(module.trainer, running.checksum, [inputs, stats.labels, given])
             for metric in running.fed:
                 metric.update(counted, **given)
 
@@ -234,9 +245,10 @@ class MetricsLogger(SharesExchange, Callback):
             had_batch = torch.full((1,), int(running.fed is not None), device=module.device)
             exchange.add(had_batch, functools.partial(fed.__setitem__, loader))
             for entry in running.entries:
-                exchange.add(entry.metric.sums, functools.partial(log, loader, entry), entry.metric.process_group)
+                receive = functools.partial(log, loader, entry)
+                exchange.add(entry.metric.sums, receive, entry.metric.process_group, running.checksum)
                 entry.metric.reset()
-            running.fed = None
+            running.fed, running.checksum = None, 0
         return exchange
 
     def _log(self, module: LightningModule, key: str, value: Tensor, prog_bar: bool) -> None:

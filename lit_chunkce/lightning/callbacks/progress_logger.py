@@ -20,8 +20,10 @@ from lit_chunkce._validation import check_number
 from lit_chunkce.batch import read_batch
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, spans_ranks, steps_done
 from lit_chunkce.lightning.callbacks.publishing import (
+    Checksum,
     Exchange,
     SharesExchange,
+    checksum_of,
     data_parallel_group,
     is_logged,
     log_step,
@@ -49,6 +51,8 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
     """
 
     peak_flops: float | None = None
+    _checksum: Checksum = 0  # of the batches since the last logged step
+    _flops_checksum: Checksum = 0  # of what the model ran on, which a step may have cut from them
 
     def __init__(self, peak_flops: float | None = None) -> None:
         super().__init__(logging_interval="step")
@@ -96,6 +100,7 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
         withdraw_step_keys(trainer, self._keys)
         self._keys, self._norms, self._batch_index = set(), {}, batch_idx
         self._in_step = self._in_step + _count_tokens(batch)
+        self._checksum = checksum_of(trainer, self._checksum, _inputs_of(batch))
         step_record(pl_module).forwards = [] if self._peak else None
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -131,9 +136,10 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
         module = exchange.trainer.lightning_module
         if self._peak:  # a rank that cannot count adds NaN
             flops, self._flops = torch.zeros(1, device=device) + (math.nan if self._cannot_count else self._flops), 0.0
-            exchange.add_floats(flops, lambda total: self._log_mfu(module, float(total)))
-        exchange.add(tokens, lambda total: self._log_tokens(module, int(total)))
-        exchange.add_floats(norm, lambda total: self._log_norm(module, float(total) / self._ranks))
+            exchange.add_floats(flops, lambda total: self._log_mfu(module, float(total)), self._flops_checksum)
+        exchange.add(tokens, lambda total: self._log_tokens(module, int(total)), checksum=self._checksum)
+        exchange.add_floats(norm, lambda total: self._log_norm(module, float(total) / exchange.trainer.world_size))
+        self._checksum = self._flops_checksum = 0
 
     def _end_step(self) -> None:
         self._unlogged, self._in_step = self._unlogged + self._in_step, 0
@@ -141,6 +147,8 @@ class ProgressLogger(LearningRateMonitor, SharesExchange):
     def _count_flops(self, module: LightningModule, batch: Any) -> None:
         record = step_record(module)
         forwards, record.forwards = record.forwards, None
+        inputs = [read.labels for read, _ in forwards] if forwards else _inputs_of(batch)
+        self._flops_checksum = checksum_of(module.trainer, self._flops_checksum, inputs)
         if (given := getattr(module, "flops_per_batch", None)) is not None:
             self._flops = self._flops + float(given)
         elif not self._cannot_count:
@@ -187,6 +195,12 @@ class _OnTheHost:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._trainer, name)
+
+
+def _inputs_of(batch: Any) -> Any:
+    """Other fields, such as a rank's own notes, say nothing about which tokens it has."""
+    has_ids = isinstance(batch, Mapping) and "input_ids" in batch
+    return [batch["input_ids"], batch.get("position_ids")] if has_ids else batch
 
 
 def _count_tokens(batch: Any) -> Tensor | int:

@@ -4,6 +4,7 @@ All that a step logs is put into one ``Exchange`` as integers. It makes one coll
 each value is then computed and logged there. So a logged step waits for the device once, and other steps never do.
 """
 
+import functools
 import math
 import re
 import warnings
@@ -17,30 +18,44 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
 
 from lit_chunkce.lightning.callbacks.position import spans_ranks, steps_done
+from lit_chunkce.model.flow import tensors_in
 from lit_chunkce.ops.sharding import is_distributed
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 Receiver = Callable[[Tensor], None]
+Checksum = Tensor | int
 
 
 class Exchange:
-    """Sums over the data-parallel ranks. Every rank must add tensors of the same shapes, in the same order."""
+    """Sums over the ranks. Every rank must add tensors of the same shapes, in the same order.
+
+    Ranks along the tensor axis may have the same tokens, or each a slice of a row that the user has split. A ratio of
+    two sums is right either way. A count comes with the ``checksum`` of its tokens, and equal ones count once.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self._parts: dict[ProcessGroup | None, list[tuple[Tensor, Receiver]]] = {}
 
-    def add(self, integers: Tensor, receive: Receiver, group: "ProcessGroup | None" = None) -> None:
+    def add(
+        self, integers: Tensor, receive: Receiver, group: "ProcessGroup | None" = None, checksum: Checksum | None = None
+    ) -> None:
         """``receive`` gets the sum, on the CPU. Another ``group`` costs another collective."""
-        self._parts.setdefault(group or data_parallel_group(self.trainer), []).append((integers, receive))
+        group = None if group is data_parallel_group(self.trainer) else group
+        if checksum is not None and group is None and (axis := _tensor_axis(self.trainer)) is not None:
+            rows = integers.new_zeros(axis.size(), 1 + integers.numel())
+            rows[axis.get_local_rank()] = torch.cat([integers.new_zeros(1) + checksum, integers.flatten()])
+            integers, receive = rows, functools.partial(_once_each, integers.shape, receive)
+        self._parts.setdefault(group, []).append((integers, receive))
 
-    def add_floats(self, values: Tensor, receive: Receiver) -> None:
+    def add_floats(self, values: Tensor, receive: Receiver, checksum: Checksum | None = None) -> None:
         """Each rank puts the bits of its float32 vector in a row of its own, so the integer sum leaves them whole."""
         rows = values.new_zeros(self.trainer.world_size, len(values), dtype=torch.int64)
         rows[self.trainer.global_rank] = values.float().view(torch.int32)
-        self.add(rows, lambda bits: receive(bits.int().view(torch.float32).double().sum(0)))
+        self.add(rows, lambda bits: receive(bits.int().view(torch.float32).double().sum(0)), checksum=checksum)
 
     def run(self) -> None:
         for group, parts in self._parts.items():
@@ -50,6 +65,26 @@ class Exchange:
             totals = flat.cpu().split([integers.numel() for integers, _ in parts])
             for total, (integers, receive) in zip(totals, parts, strict=True):
                 receive(total.view(integers.shape))
+
+
+def _once_each(shape: torch.Size, receive: Receiver, rows: Tensor) -> None:
+    distinct = {int(row[0]): row[1:] for row in rows.flip(0)}
+    receive(torch.stack(list(distinct.values())).sum(0).view(shape))
+
+
+def checksum_of(trainer: Trainer, so_far: Checksum, batch: Any) -> Checksum:
+    """``so_far``, with the integers among these tensors. It stays on the device, and is 0 without a tensor axis."""
+    for tensor in tensors_in(batch) if _tensor_axis(trainer) is not None else ():
+        if not tensor.is_floating_point():
+            places = torch.arange(1, tensor.numel() + 1, device=tensor.device) * 2_654_435_761 % 2**31
+            total = ((tensor.flatten().long() + 101) * places).sum()
+            so_far = (so_far * 31 + total.to(trainer.strategy.root_device, non_blocking=True)) % 2**40
+    return so_far
+
+
+def _tensor_axis(trainer: Trainer) -> "DeviceMesh | None":
+    axis = trainer.strategy.device_mesh["tensor_parallel"] if data_parallel_group(trainer) is not None else None
+    return None if axis is None or axis.size() == 1 else axis
 
 
 class SharesExchange:
@@ -70,7 +105,7 @@ class SharesExchange:
 
 
 def data_parallel_group(trainer: Trainer) -> "ProcessGroup | None":
-    """None for all ranks. Tensor-parallel ranks see the same tokens, which must count once."""
+    """The ranks that load different batches. None for all ranks."""
     if isinstance(trainer.strategy, ModelParallelStrategy):
         return trainer.strategy.device_mesh["data_parallel"].get_group()
     return None

@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from lit_chunkce.lightning.callbacks.position import from_all_ranks, spans_ranks
-from lit_chunkce.lightning.callbacks.publishing import Exchange, SharesExchange, data_parallel_group
+from lit_chunkce.lightning.callbacks.position import from_all_ranks
+from lit_chunkce.lightning.callbacks.publishing import Exchange, SharesExchange
 from lit_chunkce.lightning.patches import PatchingCallback, do_nothing, wrap
 from lit_chunkce.lightning.precision import check_weights_can_learn, spare_from_rounding
 from lit_chunkce.model.hub_kernels import drop_hub_kernels
@@ -43,8 +42,6 @@ class WeightGuard(SharesExchange, PatchingCallback):
         trainer = exchange.trainer
         weights = _trained(trainer.lightning_module).values()
         found = _is_not_finite(weights, trainer.strategy.root_device).long().reshape(1)
-        if spans_ranks(trainer) and data_parallel_group(trainer) is not None:  # tensor-parallel ranks must stop too
-            dist.all_reduce(found)
         exchange.add(found, lambda ranks: _refuse(trainer, "") if ranks else None)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
