@@ -4,6 +4,7 @@ import itertools
 import logging
 import sys
 import traceback
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -55,6 +56,10 @@ def _check(config: CommandConfig) -> CheckReport:
         lambda line: "max_steps=0" not in str(line.msg)
     )
     trainer.fit(module, datamodule=data, ckpt_path=settings.ckpt_path, weights_only=settings.weights_only)
+    strategy = settings.trainer.strategy
+    if "SequenceParallel" in getattr(strategy, "class_path", "") and strategy.init_args.size > 1:
+        reason = "sequence parallelism, since the check runs on one device. Give --trainer.strategy auto for the rest."
+        return replace(callback.report, unchecked=(*callback.report.unchecked, reason))
     return callback.report
 
 

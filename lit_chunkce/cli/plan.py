@@ -39,12 +39,15 @@ def main(arguments: list[str]) -> None:
         config.parser.error(str(error))
     with torch.device("meta"):
         module = config.build_module()
-    limit = min(position_limit(getattr(module, "model", module)) or LONGEST, LONGEST)
+    most = LONGEST * setup.sequence_parallel
+    limit = min(position_limit(getattr(module, "model", module)) or most, most)
     print(_heading(module, setup, memory), f"\n{'':28}{'tokens':>10}{'peak MiB':>10}  flags", sep="\n", flush=True)
     tracer = make_tracer(module, replace(setup, chunk_backbone=False), min(FIRST_LENGTH, limit))
     notes: list[str] = []
     lengths: list[int] = []
     for name, (changes, flag) in _rows(config.settings).items():
+        if changes.get("chunk_head") is False:  # without this package, every device has rows of its own
+            changes = changes | {"data_parallel": setup.data_parallel * setup.sequence_parallel, "sequence_parallel": 1}
         trace_at = functools.partial(tracer, setup=replace(setup, **changes))
         try:
             length, trace = longest_context(trace_at, memory, limit, start=max([FIRST_LENGTH, *lengths]))
@@ -57,9 +60,7 @@ def main(arguments: list[str]) -> None:
     if not lengths:
         sys.exit(notes[0])
     if limit in lengths:
-        notes.append(
-            f"{limit:,} is " + ("the most that is tried." if limit == LONGEST else "all the model's positions.")
-        )
+        notes.append(f"{limit:,} is " + ("the most that is tried." if limit == most else "all the model's positions."))
     print("", *dict.fromkeys(notes), *_caveats(module, setup), sep="\n")
 
 
@@ -100,17 +101,18 @@ def _setup(settings: Any) -> Setup:
     trainer = settings.trainer
     device = settings.device or ("cpu" if trainer.accelerator == "cpu" else "cuda")
     automatic = "bf16-mixed" if settings.get("auto_precision") and device == "cuda" else "32-true"
-    ranks, sharded = _data_parallelism(trainer)
+    ranks, sharded, size = _parallelism(trainer)
     packing = settings.get("data.init_args.packing")
     return Setup(
         batch_size=settings.get("data.init_args.batch_size") or 1, device=device,
         precision=str(trainer.precision or automatic), documents=2 if packing else 1,
-        accumulate_grad_batches=trainer.accumulate_grad_batches, data_parallel=ranks, sharded=sharded,
+        accumulate_grad_batches=trainer.accumulate_grad_batches, data_parallel=ranks // size, sharded=sharded,
+        sequence_parallel=size,
     )  # fmt: skip
 
 
-def _data_parallelism(trainer: Any) -> tuple[int, bool]:
-    """How many data-parallel devices there are, and whether they shard the model."""
+def _parallelism(trainer: Any) -> tuple[int, bool, int]:
+    """How many devices there are, whether they shard the model, and how many of them split a row."""
     devices = trainer.devices
     if isinstance(devices, str) and devices != "auto":
         devices = [part for part in devices.split(",") if part] if "," in devices else int(devices)
@@ -121,7 +123,11 @@ def _data_parallelism(trainer: Any) -> tuple[int, bool]:
     name, options = (
         (strategy, {}) if isinstance(strategy, str) else (strategy.class_path, strategy.get("init_args", {}))
     )
-    name = name.lower()
+    name, count = name.lower(), count * trainer.num_nodes
+    if "sequenceparallel" in name:
+        if (size := options["size"]) < 1 or count % size:
+            raise ValueError(f"size={size} must divide the number of devices, which is {count}. Set --trainer.devices.")
+        return count, True, size
     if "modelparallel" in name.replace("_", "") and options.get("tensor_parallel_size", "auto") != 1 and count > 1:
         raise ValueError("plan cannot estimate tensor parallelism. Set --trainer.strategy.tensor_parallel_size 1.")
     if "deepspeed" in name or "offload" in name or options.get("cpu_offload"):
@@ -129,19 +135,21 @@ def _data_parallelism(trainer: Any) -> tuple[int, bool]:
     sharding = str(options.get("sharding_strategy", "FULL_SHARD")).rpartition(".")[2]
     if sharding not in ("FULL_SHARD", "NO_SHARD"):
         raise ValueError(f"plan can estimate FULL_SHARD and NO_SHARD, but not {sharding}.")
-    return count * trainer.num_nodes, ("fsdp" in name or "modelparallel" in name) and sharding == "FULL_SHARD"
+    return count, ("fsdp" in name or "modelparallel" in name) and sharding == "FULL_SHARD", 1
 
 
 def _heading(module: torch.nn.Module, setup: Setup, memory_mib: float) -> str:
     total, trained = (
         sum(p.numel() for p in module.parameters() if p.requires_grad or every) for every in (True, False)
     )
-    devices = f", {'sharded over' if setup.sharded else 'on each of'} {setup.data_parallel} devices"
+    count, size = setup.data_parallel * setup.sequence_parallel, setup.sequence_parallel
+    devices = f", {'sharded over' if setup.sharded else 'on each of'} {count} devices"
+    devices += f", each row split over {size}" * (size > 1)
     return (
         f"The longest context in {memory_mib:,.0f} MiB on {setup.device}, estimated on fake tensors\n"
         f"{total:,} parameters, {trained:,} of them trained; precision {setup.precision}; batch size {setup.batch_size}"
         + devices
-        * (setup.data_parallel > 1)
+        * (count > 1)
     )
 
 
@@ -159,7 +167,7 @@ def _row(name: str, length: int, trace: Trace, flag: str | None, settings: Any) 
 
 def _caveats(module: Any, setup: Setup) -> list[str]:
     lines = [f"Each figure is an estimate. {LEFT_OUT[setup.device]} Leave room for those."]
-    if setup.sharded and setup.data_parallel > 1:
+    if setup.shards > 1:
         lines.append("Each block is taken to be a unit of FSDP.")
     if trained := rope_context(getattr(module, "model", module)):
         lines.append(f"The model's config is for {trained:,} positions. --model.model.context_length extends it.")

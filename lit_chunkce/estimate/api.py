@@ -66,6 +66,7 @@ def estimate_memory(
     data_parallel: int = 1,
     sharded: bool = False,
     make_batch: Callable[[int, int], object] | None = None,
+    sequence_parallel: int = 1,
 ) -> MemoryEstimate:
     """Estimate the peak memory of a training step, on fake tensors. It needs no GPU, and leaves the module as it is.
 
@@ -84,6 +85,8 @@ def estimate_memory(
         sharded: Whether those shard weights, gradients and optimizer state, with each block as a unit of FSDP.
         make_batch: Makes a batch from (batch_size, seq_len). By default it is a dict with ``input_ids`` and
             ``labels``, [batch_size, seq_len], or else a pair of such tensors, or one.
+        sequence_parallel: The ``size`` of ``SequenceParallelStrategy``. ``data_parallel`` then counts groups of that
+            many devices, each with one batch. The head is chunked, and the model is sharded over all devices.
 
     Returns:
         The peak on one device, and its parts.
@@ -101,7 +104,7 @@ def estimate_memory(
     """
     setup = Setup(
         batch_size, str(device).partition(":")[0], str(precision), chunk_head, chunk_backbone, documents,
-        accumulate_grad_batches, data_parallel, sharded, make_batch,
+        accumulate_grad_batches, data_parallel, sharded, make_batch, sequence_parallel,
     )  # fmt: skip
     trace = trace_step(module_or_model, seq_len, setup)
     return MemoryEstimate(trace.peak_mib, *trace.parts, trace.host_mib, trace.phase, trace.module, setup.device)

@@ -1,6 +1,7 @@
 """Run a step on fake tensors, and find its peak in the ledger.
 
 Data parallelism is not run. Its shards, buckets and gathered weights are added to the ledger's line by formula.
+Sequence parallelism is run as one of its ranks, with collectives that only allocate.
 """
 
 import contextlib
@@ -29,10 +30,12 @@ from lit_chunkce.head.api import find_chunked, unchunk_head
 from lit_chunkce.lightning.callbacks.early_zero_grad import nothing_reads_old_gradients
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
 from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.lightning.strategies import split_rows, splits_rows
 from lit_chunkce.memory.places import Place, chunked_head_of, module_in_traceback
 from lit_chunkce.memory.step import MIB
 from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.ops.device_profile import DeviceProfile, assume_device
+from lit_chunkce.sequence.ranks import Ranks
 
 # (the weights' dtype, autocast's dtype) for each of Lightning's precisions
 _PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
@@ -57,13 +60,21 @@ class Setup:
     data_parallel: int = 1
     sharded: bool = False
     make_batch: Callable[[int, int], object] | None = None
+    sequence_parallel: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "documents", "accumulate_grad_batches", "data_parallel"):
+        for name in ("batch_size", "documents", "accumulate_grad_batches", "data_parallel", "sequence_parallel"):
             check_integer(name, getattr(self, name), low=1)
         check_choice("device", self.device, ("cuda", "cpu"))
         check_choice("precision", _ALIASES.get(self.precision, self.precision), tuple(_PRECISIONS))
         backbone.backbone_options(self.chunk_backbone)
+        if self.sequence_parallel > 1 and self.chunk_head is False:
+            raise ValueError("Sequence parallelism needs the chunked head. Leave chunk_head out.")
+
+    @property
+    def shards(self) -> int:
+        """How many devices share the weights, the gradients and the optimizer's state."""
+        return self.data_parallel * self.sequence_parallel if self.sharded or self.sequence_parallel > 1 else 1
 
 
 class Trace(NamedTuple):
@@ -144,7 +155,7 @@ def _prepared(copy: nn.Module, setup: Setup) -> tuple[Any, bool]:
     """A LightningModule with the features asked for, and whether its loss is to be taken on plain logits."""
     is_plain = setup.chunk_head is False
     if not isinstance(copy, LightningModule):
-        is_plain = is_plain or (setup.chunk_head is None and find_chunked(copy) is None)
+        is_plain |= setup.chunk_head is None and find_chunked(copy) is None and setup.sequence_parallel == 1
         copy = ChunkedLMModule(copy)
     attach_trainer(copy)
     if isinstance(copy, ChunkedLMMixin):
@@ -156,6 +167,10 @@ def _prepared(copy: nn.Module, setup: Setup) -> tuple[Any, bool]:
         backbone.unchunk_backbone(copy)
         if (options := backbone.backbone_options(setup.chunk_backbone)) is not None:
             backbone.chunk_backbone(model, **options)
+    if setup.sequence_parallel > 1:
+        if not splits_rows(copy):
+            raise ValueError(f"{type(copy).__name__} has no chunked head, so sequence_parallel could split no rows.")
+        split_rows(copy, Ranks(setup.sequence_parallel))  # the first rank has the longest slice
     return copy, is_plain
 
 
@@ -186,7 +201,7 @@ def _on_one_device(levels: Levels, module: nn.Module, blocks: list[nn.Module], s
         parameters: list[Tensor] = [p for p in owner.parameters() if p.requires_grad or not trained]
         return sum(parameter.numel() * parameter.itemsize for parameter in parameters)
 
-    kinds, shards = levels.bytes_by_kind, setup.data_parallel if setup.sharded else 1
+    kinds, shards = levels.bytes_by_kind, setup.shards
     in_backward, in_optimizer = (levels.phases == PHASES.index(phase) for phase in ("backward", "optimizer"))
     parameters = kinds[Kind.PARAMETER] / shards
     gradients = kinds[Kind.GRADIENT] / shards + kinds[Kind.OUTER_GRADIENT] / np.where(in_optimizer, shards, 1)

@@ -75,7 +75,7 @@ class SequenceParallelStrategy(ModelParallelStrategy):
             trainer: The one that this strategy belongs to.
         """
         module = trainer.lightning_module
-        if not _splits_rows(module):
+        if not splits_rows(module):
             raise TypeError(
                 f"{type(self).__name__} splits the rows that a ChunkedLMModule, a module with ChunkedLMMixin or a "
                 f"model after chunk_head is given. {type(module).__name__} has none of them."
@@ -157,7 +157,7 @@ class FabricSequenceParallelStrategy(fabric_strategies.ModelParallelStrategy):
         return dataloader
 
     def _parallelize(self, module: Any, mesh: DeviceMesh) -> Any:
-        if not (_splits_rows(module) or has_hooks(self)):
+        if not (splits_rows(module) or has_hooks(self)):
             chunk_head(module, document_isolation="auto")
         self._groups.apply(module, mesh)
         return module
@@ -206,7 +206,7 @@ def split_rows(module: nn.Module, ranks: Ranks | None) -> None:
         rank_zero_warn("share_prefixes does not apply under sequence parallelism. Each row computes its own start.")
 
 
-def _splits_rows(module: nn.Module) -> bool:
+def splits_rows(module: nn.Module) -> bool:
     return any(isinstance(part, RequestPath) for part in module.modules()) or bool(patches_in(module, BatchForward))
 
 
@@ -222,7 +222,7 @@ def _outermost_units(module: nn.Module, is_needed: bool) -> Iterator[nn.Module]:
             yield module
             return
     if find_chunked(module) is not None or not isinstance(module, (LightningModule, nn.ModuleList, nn.ModuleDict)):
-        if is_needed or _splits_rows(module) or any(weight.requires_grad for weight in module.parameters()):
+        if is_needed or splits_rows(module) or any(weight.requires_grad for weight in module.parameters()):
             yield module
         return
     for name, weight in module.named_parameters(recurse=False):

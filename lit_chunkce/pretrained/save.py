@@ -13,10 +13,12 @@ from lit_chunkce.lightning.callbacks.summary import print_text
 from lit_chunkce.lightning.resuming.identity import run_id, training_record
 from lit_chunkce.lightning.resuming.stopping import best_checkpoint, monitoring_saver
 from lit_chunkce.lightning.run_folder import run_folder
+from lit_chunkce.lightning.strategies import SequenceParallelStrategy
 from lit_chunkce.model.wrappers import is_under_fsdp, unwrap
 from lit_chunkce.ops.sharding import is_dtensor
 from lit_chunkce.pretrained.checkpoint import load_weights, read_checkpoint
 from lit_chunkce.pretrained.export import check_export, holds_another_model, write_pretrained
+from lit_chunkce.sequence.shard import gathered
 
 
 class SavePretrained(Callback):
@@ -46,7 +48,8 @@ class SavePretrained(Callback):
         self.directory, self.merge_lora, self.weights, self.overwrite = directory, merge_lora, weights, overwrite
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if is_under_fsdp(pl_module) or any(map(is_dtensor, pl_module.parameters())):
+        is_sharded = is_under_fsdp(pl_module) or any(map(is_dtensor, pl_module.parameters()))
+        if is_sharded and not isinstance(trainer.strategy, SequenceParallelStrategy):
             raise ValueError("SavePretrained cannot save a sharded model. Run `lightning export` on a checkpoint.")
         if self.weights == "best" and monitoring_saver(trainer) is None:
             raise ValueError('SavePretrained(weights="best") needs a ModelCheckpoint with a monitor, such as val/loss.')
@@ -61,13 +64,17 @@ class SavePretrained(Callback):
             raise ValueError(refusal)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_copy = isinstance(trainer.strategy, SequenceParallelStrategy)
+        model = unwrap(pl_module.get_submodule("model"))
+        model = gathered(model, trainer.is_global_zero) if is_copy else model
         if not trainer.is_global_zero:
             return
-        model, best = unwrap(pl_module.get_submodule("model")), best_checkpoint(trainer)
+        best = best_checkpoint(trainer)
         which = f"the last weights, of step {trainer.global_step}"
         if use_best := self.weights == "best" and best is not None:
             assert best is not None
-            checkpoint, model = read_checkpoint(best.path), copy.deepcopy(model)  # the module keeps its own weights
+            checkpoint = read_checkpoint(best.path)
+            model = model if is_copy else copy.deepcopy(model)  # the module keeps its own weights
             load_weights(nn.ModuleDict({"model": model}), checkpoint)
             which = f"the best weights, of step {checkpoint['global_step']} ({best.monitor} {best.score:.4g})"
         elif self.weights == "best":
@@ -75,7 +82,7 @@ class SavePretrained(Callback):
         elif best is not None:
             which += '. SavePretrained(weights="best") or `lightning export` gives those of the best checkpoint'
         folder, training = self._folder(trainer), training_record(pl_module, getattr(trainer, "datamodule", None))
-        more = write_pretrained(model, folder, training, self.merge_lora, in_place=use_best)
+        more = write_pretrained(model, folder, training, self.merge_lora, in_place=use_best or is_copy)
         print_text(f"Model: {folder}\n  It holds {which}.{more}")
 
     def _folder(self, trainer: Trainer) -> Path:

@@ -4,10 +4,11 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import is_fsdp_unit
 from lit_chunkce.backbone.find_blocks import find_blocks
+from lit_chunkce.model.copy import copy_module
 from lit_chunkce.ops.sharding import is_dtensor
 
 if TYPE_CHECKING:
@@ -36,6 +37,25 @@ def shard_by_block(model: nn.Module, mesh: "DeviceMesh") -> None:
     for buffer in model.buffers():  # a random one would differ between the slices of a row
         if buffer.is_floating_point() and buffer.is_contiguous() and buffer.device.type == mesh.device_type:
             dist.broadcast(buffer, 0)
+
+
+def gathered(model: nn.Module, is_wanted: bool) -> nn.Module:
+    """A plain copy on the CPU. All ranks must call this, and those that do not want it get one without values."""
+    from torch.distributed.fsdp import FSDPModule
+
+    def whole(tensor: Any) -> Tensor:
+        values = (tensor.full_tensor() if is_dtensor(tensor) else tensor).detach()
+        values = values.to("cpu" if is_wanted else "meta", copy=True)
+        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values  # type: ignore[no-any-return]
+
+    for part in model.modules():
+        if isinstance(part, FSDPModule):  # the root stays gathered after a validation
+            part.reshard()
+    copy = copy_module(model, whole, hooks=False)
+    for part in copy.modules():
+        if isinstance(part, FSDPModule):  # the class's name goes into an export's config
+            object.__setattr__(part, "__class__", type(part).__bases__[-1])
+    return copy
 
 
 def weight_uses(module: nn.Module) -> Counter[int]:

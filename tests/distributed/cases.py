@@ -21,9 +21,11 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lit_chunkce as lc
 from benchmarks.measure import peak_bytes
+from lit_chunkce.backbone.find_blocks import find_blocks
 from lit_chunkce.pretrained.parallel import shard_gpt
 from tests import reference as ref
 from tests import toys
+from tests.distributed import sequence_models as packed
 from tests.toys import SGD, VOCAB, Plain, Subclassed, causal_loss, make_batch
 
 TARGETS = [0, 9, 1, 18, 5, 0, 0, 0, 7, 2, 11, 3]  # a rank with no targets, and a short last window
@@ -477,3 +479,57 @@ def a_stateful_loader_resumes_when_sharded(folder):
         trainer.fit(lc.ParallelGPTModule(lc.GPT(8, 8, 1, 2)), loader, ckpt_path=saved)
         assert seen == expected
         saved = f"{folder}/step=2.ckpt"
+
+
+def the_hook_on_packed_rows_under_fsdp2(name):
+    """Rank 1's first batch holds one document a row, and the ranks have different numbers of documents."""
+    plain = {
+        "gpt": lambda: lc.GPT(VOCAB, 16, 1, 2),
+        "llama": toys.tiny_llama,
+        "without positions": lambda: toys.Plain(after=lambda logits: logits * 2),
+    }[name]()
+    rows = [[[5, 6], [11]], [[11]], [[11]], [[2, 3, 6]]]
+    batches = [packed.make_batch(lengths, seed) for seed, lengths in enumerate(rows)]
+
+    def shard_blocks(model, mesh):
+        for _, block in find_blocks(model):
+            fully_shard(block, mesh=mesh["data_parallel"])
+        return fully_shard(model, mesh=mesh["data_parallel"])
+
+    strategy = fabric_strategies.ModelParallelStrategy(shard_blocks, 2, 1)
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    lc.ChunkedLMHook().attach(fabric)
+    fabric.launch()
+    model = fabric.setup_module(copy.deepcopy(plain))
+    optimizer = fabric.setup_optimizers(toys.sgd(model.parameters()))
+    for batch in batches[fabric.global_rank :: 2]:
+        optimizer.zero_grad()
+        given = {name: batch[name] for name in ("labels", "position_ids")}
+        fabric.backward(model(batch["input_ids"], **given).loss * lc.global_mean_scales([batch])[0])
+        fabric.clip_gradients(model, optimizer, max_norm=0.05)
+        optimizer.step()
+    assert_same_weights(model, packed.train_plainly(plain, [batches[:2], batches[2:]], 0.05))
+
+
+def extra_losses_across_ranks(strategy):
+    def penalty(model, batch):
+        return Plain.hidden(model, batch["input_ids"]).square().mean()
+
+    class Module(Subclassed):
+        def configure_model(self):
+            if strategy == "fsdp2":
+                shard(self, self.device_mesh["data_parallel"], "root")
+
+        def hidden_states(self, batch):
+            hidden = super().hidden_states(batch)
+            return hidden, {"penalty": hidden.square().mean()}
+
+    module, plain, (mine, windows) = Module(**SGD), Plain(), share(dist.get_rank(), 2, accumulate=2)
+    plain.load_state_dict(module.state_dict())
+    chosen = "ddp" if strategy == "ddp" else ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    trainer = toys.trainer(devices=2, strategy=chosen, accumulate_grad_batches=2, use_distributed_sampler=False)
+    trainer.fit(module, toys.loader(mine), toys.loader(mine))
+    assert_same_weights(module, toys.train_plainly(plain, windows, extra=penalty))
+    batches = [batch for window in windows for batch in window]
+    weighted = sum(penalty(plain, batch) * count for batch, count in zip(batches, TARGETS, strict=False))
+    assert_close(trainer.callback_metrics["val/penalty"], weighted.detach() / sum(TARGETS[:10]))

@@ -1,6 +1,7 @@
 """What each rank runs under sequence parallelism. The reference is plain PyTorch, in one process."""
 
 import copy
+import gc
 import math
 import os
 
@@ -9,11 +10,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import lit_chunkce as lc
+from lit_chunkce.memory.probes import _live_tensors, storages_of
 from tests import reference as ref
 from tests import toys
 from tests.distributed.sequence_models import (
@@ -320,3 +325,65 @@ def stop_and_resume(folder):
     first = next(iter(fabric.setup_dataloaders(data.train_dataloader())))["input_ids"]
     rows = fabric.all_gather(first)
     assert [torch.equal(rows[0], row) for row in rows] == [True, True, False, False]
+
+
+def rows_that_the_user_splits(where):
+    """Under Lightning's own strategy, with a group of two on the tensor axis."""
+    rank, groups = dist.get_rank(), dist.get_world_size() // 2
+
+    def cut(batch):
+        return {name: value.chunk(2, 1)[rank % 2] for name, value in batch.items()}
+
+    class Module(toys.Subclassed):
+        def configure_model(self):
+            fully_shard(self, mesh=init_device_mesh("cpu", (2 * groups,)))
+
+        def chunked_loss(self, batch):
+            return super().chunked_loss(cut(batch) if where == "step" else batch)
+
+    rows = [toys.make_batch(rows=1, length=21, seed=seed)["input_ids"] for seed in range(groups)]
+    batch = {"input_ids": rows[rank // 2][:, :-1], "shift_labels": rows[rank // 2][:, 1:]}
+    module, plain, progress = Module(metrics=[lc.TokenCount()], learning_rate=0), toys.Plain(), lc.ProgressLogger()
+    plain.load_state_dict(module.state_dict())
+    strategy = ModelParallelStrategy(data_parallel_size=groups, tensor_parallel_size=2)
+    trainer = toys.trainer(devices=2 * groups, strategy=strategy, use_distributed_sampler=False, callbacks=[progress])
+    loader = toys.loader([cut(batch) if where == "loader" else batch])
+    trainer.fit(module, loader, loader)
+    logged, loss = trainer.callback_metrics, causal_loss(plain(torch.cat(rows)), torch.cat(rows)).detach()
+    assert [logged["val/tokens"], logged["train/tokens"], progress.tokens_seen] == [20 * groups] * 3
+    assert_close([logged["val/loss"], logged["train/loss"]], [loss, loss])
+
+
+def exporting(folder):
+    from transformers import AutoModelForCausalLM
+
+    from lit_chunkce.pretrained.checkpoint import read_checkpoint
+
+    plain, batches = MODELS["lora"](), mixed_batches()[:1]
+    module = lc.ChunkedLMModule(copy.deepcopy(plain), chunk_backbone=True, **SGD)
+    callbacks = [lc.SavePretrained(f"{folder}/model"), lc.ProgressLogger(peak_flops=1e9)]
+    trainer = trainer_for(2, gradient_clip_val=CLIP, callbacks=callbacks)
+    trainer.fit(module, toys.loader(batches), toys.loader(batches))
+    assert trainer.callback_metrics["train/mfu"] > 0
+    trainer.save_checkpoint(f"{folder}/last.ckpt")
+    dist.barrier()
+    exported, ids = AutoModelForCausalLM.from_pretrained(f"{folder}/model"), batches[0]["input_ids"]
+    assert exported.config.architectures == ["LlamaForCausalLM"]
+    assert_close(exported(ids).logits, train_plainly(plain, [batches], CLIP)(ids).logits, rtol=1e-4, atol=1e-4)
+    saved = read_checkpoint(f"{folder}/last.ckpt")["state_dict"]
+    assert_close(saved, {f"model.{name}": value for name, value in plain.state_dict().items()}, **CLOSE)
+
+
+def memory_and_its_estimate():
+    """On two of the reference Llama's eight layers."""
+    from benchmarks.sequence_parallel import DOCUMENT, measure, reference_module
+
+    gc.collect()
+    left_over = sum(storage.nbytes() for storage in storages_of(_live_tensors(), torch.device("cpu"))) / 2**20
+    (peak,), sent = measure(reference_module(1, layers=2), [8192], ranks=2)
+    # Forward, its replay and backward each send half of the queries and outputs, and all keys and values.
+    assert sent == 2 * 3 * (128 + 2 * 32) * 4 / 2
+    if dist.get_rank() == 0:
+        options = {"seq_len": 8192, "device": "cpu", "documents": 8192 // DOCUMENT, "sequence_parallel": 2}
+        estimate = lc.estimate_memory(reference_module(1, layers=2), **options)
+        assert estimate.peak_mib == pytest.approx(peak - left_over, rel=0.1)

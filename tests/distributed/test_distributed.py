@@ -17,6 +17,16 @@ def test_fabric(pools, strategy, layout, recomputed):
     pools[2].run(cases.fabric_data_parallel, strategy, layout, recomputed)
 
 
+@pytest.mark.parametrize("model", ["gpt", "llama", "without positions"])
+def test_the_hook_on_packed_rows_under_fsdp2(pools, model):
+    pools[2].run(cases.the_hook_on_packed_rows_under_fsdp2, model)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_extra_losses_across_ranks(pools, strategy):
+    pools[2].run(cases.extra_losses_across_ranks, strategy)
+
+
 @pytest.mark.parametrize("form", ["dtensor", "plain"])
 def test_vocabulary_parallel(pools, form, backend):
     pools[2].run(cases.vocabulary_parallel, form, backend, 71)

@@ -33,7 +33,7 @@ def test_other_objectives(pools, style):
     pools[2].run(cases.objectives, style)
 
 
-@pytest.mark.parametrize("case", ["batch_forms", "losses_of_the_models_own"])
+@pytest.mark.parametrize("case", ["batch_forms", "losses_of_the_models_own", "memory_and_its_estimate"])
 def test_on_two_ranks(pools, case):
     pools[2].run(getattr(cases, case))
 
@@ -50,3 +50,12 @@ def test_every_rank_refuses(pools, name):
 
 def test_text_data_stops_and_resumes(pools, text_folder):
     pools[4].run(cases.stop_and_resume, text_folder)
+
+
+def test_exporting(pools, tmp_path):
+    pools[2].run(cases.exporting, str(tmp_path))
+
+
+@pytest.mark.parametrize(("ranks", "where"), [(2, "loader"), (2, "step"), (2, "nowhere"), (4, "loader")])
+def test_tokens_count_once_along_the_tensor_axis(pools, ranks, where):
+    pools[ranks].run(cases.rows_that_the_user_splits, where)
