@@ -344,7 +344,7 @@ def _outside_documents(
 ) -> list[Tensor]:
     """The labels in the padding, and those that another document would predict. Without ``key`` they are the inputs."""
     starts, visible = layout.starts.clone(), layout.visible
-    starts[..., 0] = False  # nothing predicts a row's first label
+    starts[..., 0] &= starts[..., 1:].any()  # a prompt that the model adds may predict an unpacked row's first label
     if labels.shape != starts.shape:
         if labels.ndim != starts.ndim + 1 or not cuts_starts:
             return []
