@@ -1,6 +1,6 @@
 """Time the heads that people really have, through ``chunk_head``, against the bare matmuls that each needs.
 
-python -m benchmarks.heads [--tokens N] [--rounds N]
+python -m benchmarks.heads [--tokens N] [--rounds N] [--only LoRA]
 """
 
 import argparse
@@ -74,10 +74,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=1024)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", default="", help="the heads with this in their name")
     args = parser.parse_args()
     hidden, labels = torch.randn(args.tokens, WIDTH, requires_grad=True), torch.randint(VOCAB, (args.tokens,))
     bare = bare_matmuls(hidden.detach())
     for name, (model, trained) in models().items():
+        if args.only not in name:
+            continue
         chunk_head(model, "lm_head")
 
         def step(model: nn.Module = model) -> None:

@@ -1,6 +1,6 @@
 """Time and memory of the loss, forward plus backward, beside its peers and the bare matmuls.
 
-python -m benchmarks.loss [--rounds 3] [CASE ...]
+python -m benchmarks.loss [--rounds 3] [--no-peers] [CASE ...]
 """
 
 import argparse
@@ -69,7 +69,7 @@ def fastest_bare(hidden: Tensor, weight: Tensor, device: str, **work: int) -> Ca
     return functools.partial(variants[int(best)], hidden, weight)
 
 
-def run_case(case: Case, rounds: int, device: str = "cpu") -> str:
+def run_case(case: Case, rounds: int, device: str = "cpu", with_peers: bool = True) -> str:
     hidden, weight, labels = inputs = make_inputs(case, device)
     work = {"logits": 1, "to_hidden": hidden.requires_grad, "to_weight": weight.requires_grad}
     runs = {
@@ -80,8 +80,8 @@ def run_case(case: Case, rounds: int, device: str = "cpu") -> str:
         halves = [tensor.detach().bfloat16().requires_grad_() for tensor in (hidden, weight)]
         runs["lit_chunkce, bf16"] = step(linear_cross_entropy, *halves, labels)
         runs["lit_chunkce, 16 MiB"] = step(functools.partial(linear_cross_entropy, memory_budget="16MiB"), *inputs)
-    others = {"plain": peers.plain}
-    if case.all_peers:
+    others = {"plain": peers.plain} if with_peers else {}
+    if case.all_peers and with_peers:
         others = peers.available(device, (4096 if device == "cuda" else best_torch_chunk(inputs),))
     runs |= {name: step(loss, *inputs) for name, loss in others.items()}
     # Gradients, and for half precision their float32 sums, are no scratch.
@@ -103,11 +103,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true", help="compare with the bare matmuls only")
     args = parser.parse_args()
     one_thread_until_timed()
     step(linear_cross_entropy, *make_inputs(Case(8, 8, 8), "cpu"))()  # the first call imports parts of torch
     for name in args.cases:
-        print(f"\n{name}: {CASES[name]}\n\n{run_case(CASES[name], args.rounds)}", flush=True)
+        found = run_case(CASES[name], args.rounds, with_peers=not args.no_peers)
+        print(f"\n{name}: {CASES[name]}\n\n{found}", flush=True)
 
 
 if __name__ == "__main__":
