@@ -1,5 +1,6 @@
 """The private names of torch that following tokens through its operators needs."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -37,6 +38,13 @@ def dispatch_mode(handle: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any],
     mode = _mode_type(compiles)()
     mode.handle = handle
     return mode
+
+
+def without_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context that this running mode does not slow down, unless another was entered after it."""
+    modes = private(torch, "utils._python_dispatch", _FEATURE)
+    is_innermost = private(modes, "_get_current_dispatch_mode", _FEATURE)() is mode
+    return private(modes, "_pop_mode_temporarily", _FEATURE)() if is_innermost else contextlib.nullcontext()  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -26,6 +26,9 @@ from lit_chunkce.model.wrappers import is_under_fsdp
 from lit_chunkce.ops.device_profile import assumed_profile
 
 
+_copies: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # backward overwrites nothing else
+
+
 @dataclass
 class TokenWise:
     """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``.
@@ -70,6 +73,7 @@ def in_chunks(part: TokenWise, inputs: Sequence[Tensor], chunk_size: int) -> Ten
     tensors = (*map(as_one_row, inputs), *trainable_tensors(part.owner))
     count = len(inputs)
     saved = (*(x.clone() if part.copy else x for x in tensors[:count]), *tensors[count:])
+    _copies.update(x.untyped_storage() for x in saved[:count] if part.copy)
     kept = _Keep.apply(*saved)  # type: ignore[no-untyped-call]
     del saved
     output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, count, kept, *tensors)  # type: ignore[no-untyped-call]
@@ -120,7 +124,8 @@ class _Chunks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         part, inputs = ctx.part, ctx.kept.saved_tensors[: ctx.count]
-        if part.overwrite:
+        overwrite = part.overwrite and all(x.untyped_storage() in _copies for x in inputs)
+        if overwrite:
             if ctx.used() is inputs[0].untyped_storage():
                 raise RuntimeError(f"{part.name} cannot run backward twice under saved-tensor hooks inside its block.")
             ctx.used = weakref.ref(inputs[0].untyped_storage())
@@ -133,7 +138,7 @@ class _Chunks(torch.autograd.Function):
                     "chunk_backbone has to run it again. Swap weights after backward."
                 )
             needed = ctx.needs_input_grad[5:]
-            totals = _gradients(part, ctx.size, inputs, parameters, needed, as_one_row(gradient), outside)
+            totals = _gradients(part, ctx.size, inputs, parameters, needed, as_one_row(gradient), outside, overwrite)
             has_gradients = any(total is not None for total in totals)
             if has_gradients and ctx.draws is not None and ctx.draws != _torch_streams(ctx.replay.device):
                 raise RuntimeError(
@@ -151,6 +156,7 @@ def _gradients(
     needed: Sequence[bool],
     gradient: Tensor,
     outside: torch.autocast,
+    overwrite: bool,
 ) -> list[Tensor | None]:
     """Those of the inputs, then those of the parameters. Derivatives run under the autocast ``outside`` the replay."""
     count, dim = len(inputs), min(gradient.ndim, 3) - 2
@@ -172,7 +178,7 @@ def _gradients(
             total = totals[index]
             if index < count:
                 if total is None:
-                    total = inputs[index].detach() if part.overwrite else torch.zeros_like(inputs[index])
+                    total = inputs[index].detach() if overwrite else torch.zeros_like(inputs[index])
                 total.narrow(dim, start, length).copy_(piece)
             elif total is None:
                 total = piece.to(torch.promote_types(piece.dtype, torch.float32), copy=True)

@@ -31,18 +31,25 @@ from lit_chunkce.ops.device_profile import assumed_profile
 from lit_chunkce.ops.sharding import is_dtensor
 
 _MOST_ANALYSES = 16  # of one part
-_running = threading.local()
+
+
+class _Running(threading.local):
+    inside: str | None = None
+    replayed: Tensor | None = None
+
+
+_running = _Running()
 
 
 @contextlib.contextmanager
-def _inside(what: str) -> Iterator[None]:
-    """Notes that this thread is inside a "checkpoint" or a "chunk"."""
-    before = getattr(_running, "inside", None)
-    _running.inside = what
+def _inside(what: str, replayed: Tensor | None = None) -> Iterator[None]:
+    """Notes that this thread is inside a "checkpoint" or a "chunk". A block's replay also notes its input."""
+    before = _running.inside, _running.replayed
+    _running.inside, _running.replayed = what, replayed
     try:
         yield
     finally:
-        _running.inside = before
+        _running.inside, _running.replayed = before
 
 
 def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -144,7 +151,8 @@ class CheckpointedBlock(BackbonePatch):
         def run(hidden: Tensor) -> Any:
             nonlocal has_run
             given, is_replay, has_run = [*values[:place], hidden, *values[place + 1 :]], has_run, True
-            with _inside("checkpoint"), contextlib.nullcontext() if kept is None else self._keeping(kept, is_replay):
+            keeping = contextlib.nullcontext() if kept is None else self._keeping(kept, is_replay)
+            with _inside("checkpoint", hidden if is_replay else None), keeping:
                 return call_compiled(compiler, forward, *given[:count], **dict(zip(names, given[count:], strict=True)))
 
         with storage:
@@ -204,7 +212,7 @@ class ChunkedPart(BackbonePatch):
     def with_gradients(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward, inside = (
             functools.partial(call_compiled, compiler, self.__wrapped__),
-            getattr(_running, "inside", None),
+            _running.inside,
         )
         if inside == "chunk":  # a part of a part
             return forward(*args, **kwargs)
@@ -222,16 +230,14 @@ class ChunkedPart(BackbonePatch):
         call = _on_tensors(functools.partial(call_compiled, compiler, self.__wrapped__), args, kwargs)
 
         def function(*chunk: Tensor) -> Tensor:
-            with _inside("chunk"), attention_not_kept():
+            with _inside("chunk"):
                 return call(*chunk)
 
-        # The step's peak is in a feed-forward layer's backward. For a norm, the copy would cost what it saves.
-        copy = verdict.growth > 4
+        # A copy takes the input's place and then its gradient's. The block's own input stays alive anyway.
+        copy = verdict.growth > 4 or (_running.replayed is not None and _running.replayed is not inputs[0])
         last = None if is_hooked or compiler is not None else _last_projection(inner, inputs[0].shape[-1])
-        part = TokenWise(
-            self.name, function, self.module, copy, copy and inside == "checkpoint", last, compiler is not None
-        )
-        with contextlib.suppress(HookChangesValues), watching_hooks(inner):
+        part = TokenWise(self.name, function, self.module, copy, inside == "checkpoint", last, compiler is not None)
+        with contextlib.suppress(HookChangesValues), watching_hooks(inner), attention_not_kept():
             return in_chunks(part, inputs, size)
         self.verdicts[self.name] = Verdict("a hook inside it changes what it computes", is_for_now=True)
         return forward(*args, **kwargs)

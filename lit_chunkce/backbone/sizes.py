@@ -7,7 +7,7 @@ from lit_chunkce.model.replay import batch_tokens
 from lit_chunkce.ops.device_profile import planned_device
 
 _MOST_TOKENS = 8192  # more gain no speed
-_FEWEST_CHUNKS, _CHUNKS_OF_A_NORM = 16, 12
+_FEWEST_CHUNKS, _CHUNKS_OF_A_NORM = 16, 4
 
 
 def default_chunk_size(hidden: Tensor, growth: float, is_norm: bool) -> int:
@@ -21,7 +21,7 @@ def default_chunk_size(hidden: Tensor, growth: float, is_norm: bool) -> int:
         return tokens
     chunks = _CHUNKS_OF_A_NORM if is_norm else max(round(growth), _FEWEST_CHUNKS)
     # Fewer tokens would leave the device's matmuls short of work, or spend their time on reading the weights.
-    fewest = max(width, 128 if planned_device(hidden.device).type == "cpu" else 2048)
+    fewest = max(width, 256 if planned_device(hidden.device).type == "cpu" else 2048)
     # With shared prefixes, attention takes room for the whole batch's keys. There are still two chunks, since a
     # checkpoint of another library's does not know this when it runs a part again, and must see the same calls.
     shared = min(batch_tokens.get() // chunks, tokens // 2)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from lit_chunkce._compat.attention_kernels import is_fused_attention
-from lit_chunkce._compat.dispatch import dispatch_mode, signature_of
+from lit_chunkce._compat.dispatch import dispatch_mode, signature_of, without_mode
 from lit_chunkce.model.random_state import RandomState, capture_random_state, drawing_device, restore_random_state
 
 Parameters = ParamSpec("Parameters")
@@ -49,7 +49,9 @@ class KeptAttention:
     @contextlib.contextmanager
     def running(self, *, is_replay: bool, start: int = 0) -> Iterator[None]:
         """The first pass keeps each kernel's results. A replay gets them in the same order, from call ``start`` on."""
-        with _current_pass(_Pass(self, is_replay, start)) as current, dispatch_mode(current.handle, compiles=True):
+        current = _Pass(self, is_replay, start)
+        mode = dispatch_mode(current.handle, compiles=True)
+        with _marked((current, mode)), mode:
             yield
 
 
@@ -60,7 +62,7 @@ class _Pass:
     place: int
 
     def handle(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_fused_attention(operator) or _running.get() is not self:
+        if not is_fused_attention(operator) or _running.get()[0] is not self:
             return operator(*args, **kwargs)
         calls, device = self.kept.calls, drawing_device(args[0])
         kernel = operator, *(x.shape for x in args[:3])
@@ -81,31 +83,36 @@ class _Pass:
         return tuple(x.tensor() if isinstance(x, _Copy) else x for x in call.results)
 
 
-_running: ContextVar[_Pass | None] = ContextVar("kept_attention", default=None)
+# The pass and its dispatch mode. The pass does not hold the mode, as that cycle would keep the results alive.
+_running: ContextVar[tuple[_Pass | None, Any]] = ContextVar("kept_attention", default=(None, None))
 
 
 @contextlib.contextmanager
-def _current_pass(current: Value) -> Iterator[Value]:
-    token = _running.set(current)  # type: ignore[arg-type]
+def _marked(running: tuple[_Pass | None, Any]) -> Iterator[None]:
+    token = _running.set(running)
     try:
-        yield current
+        yield
     finally:
         _running.reset(token)
 
 
-def attention_not_kept() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def attention_not_kept() -> Iterator[None]:
     """For calls that a replay does not repeat in the same way."""
-    return _current_pass(None)
+    mode = _running.get()[1]
+    with _marked((None, None)), contextlib.nullcontext() if mode is None else without_mode(mode):
+        yield
 
 
 def sharing_kept_attention(function: Callable[Parameters, Value]) -> Callable[Parameters, Value]:
     """For one checkpoint inside the running call. Backward recomputes it by itself, and it then finds its results."""
-    if (outer := _running.get()) is None:
+    if (outer := _running.get()[0]) is None:
         return function
     start = outer.place
 
     def run(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Value:
-        with contextlib.nullcontext() if _running.get() is outer else outer.kept.running(is_replay=True, start=start):
+        is_inside = _running.get()[0] is outer
+        with contextlib.nullcontext() if is_inside else outer.kept.running(is_replay=True, start=start):
             return function(*args, **kwargs)
 
     return run

@@ -114,7 +114,7 @@ def test_the_last_matmul_runs_again_where_backward_needs_its_result(finish):
     assert "transformer.h.0.mlp" in lc.backbone_info(model).chunked
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(100, 100), (1024, 128), (4096, 256)])
+@pytest.mark.parametrize(("tokens", "size"), [(100, 100), (1024, 256), (8192, 512)])
 def test_the_default_chunks(tokens, size):
     model = lc.chunk_backbone(LitGPT())
     with Sizes() as sizes:
