@@ -9,6 +9,7 @@
 """
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 
+from lit_chunkce._compat.capture import version_of
 from lit_chunkce.backbone.last_layer import LastLayer
 from lit_chunkce.model.random_state import capture_random_state
 from lit_chunkce.model.replay import Replay
@@ -26,16 +28,13 @@ from lit_chunkce.model.wrappers import is_under_fsdp
 from lit_chunkce.ops.device_profile import assumed_profile
 
 
-_copies: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # backward overwrites nothing else
-
-
 @dataclass
 class TokenWise:
     """A ``function`` of tensors that treats each token alone, with the parameters of ``owner``.
 
     With ``copy``, backward gets copies of the inputs. With ``overwrite`` too, it writes their gradients over them.
-    That needs a checkpoint around the call, which makes the copies anew for each backward. ``last`` is the layer that
-    may make the output.
+    That needs a checkpoint around the call, which makes the copies anew for each backward. A checkpoint does not notice
+    a write to what it recomputes, hence ``checks_inputs``. ``last`` is the layer that may make the output.
     """
 
     name: str
@@ -43,6 +42,7 @@ class TokenWise:
     owner: nn.Module
     copy: bool = False
     overwrite: bool = False
+    checks_inputs: bool = False
     last: nn.Linear | None = None
     is_compiled: bool = False
 
@@ -73,7 +73,6 @@ def in_chunks(part: TokenWise, inputs: Sequence[Tensor], chunk_size: int) -> Ten
     tensors = (*map(as_one_row, inputs), *trainable_tensors(part.owner))
     count = len(inputs)
     saved = (*(x.clone() if part.copy else x for x in tensors[:count]), *tensors[count:])
-    _copies.update(x.untyped_storage() for x in saved[:count] if part.copy)
     kept = _Keep.apply(*saved)  # type: ignore[no-untyped-call]
     del saved
     output: Tensor = _Chunks.apply(part, chunk_size, inputs[0].shape, count, kept, *tensors)  # type: ignore[no-untyped-call]
@@ -99,6 +98,7 @@ class _Chunks(torch.autograd.Function):
         inputs, leading = tensors[:count], shape[: min(len(shape) - 1, 2)]
         ctx.part, ctx.size, ctx.count, ctx.parameters = part, size, count, _identities(tensors[count:])
         ctx.kept, ctx.replay, ctx.used = kept.grad_fn, Replay(part.owner, inputs[0]), lambda: None
+        ctx.versions = _versions(inputs)
 
         def refuse(_: object) -> NoReturn:
             raise RuntimeError(
@@ -124,11 +124,18 @@ class _Chunks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         part, inputs = ctx.part, ctx.kept.saved_tensors[: ctx.count]
-        overwrite = part.overwrite and all(x.untyped_storage() in _copies for x in inputs)
-        if overwrite:
+        needed = ctx.needs_input_grad[5:]
+        if part.checks_inputs and any(map(operator.gt, _versions(inputs), ctx.versions)):
+            raise RuntimeError(
+                f"The input of {part.name} was modified by an inplace operation, and chunk_backbone has to run that "
+                "part again. Write x = x + y in place of x += y."
+            )
+        if part.overwrite:
             if ctx.used() is inputs[0].untyped_storage():
                 raise RuntimeError(f"{part.name} cannot run backward twice under saved-tensor hooks inside its block.")
             ctx.used = weakref.ref(inputs[0].untyped_storage())
+        else:  # the gradient goes over a copy, and under a checkpoint that frees the input
+            inputs = [x.clone() if is_needed else x for x, is_needed in zip(inputs, needed, strict=False)]
         outside = _autocast_now(inputs[0])
         with ctx.replay.again(), ctx.last.left_out():
             parameters = trainable_tensors(part.owner)
@@ -137,8 +144,7 @@ class _Chunks(torch.autograd.Function):
                     f"The trainable parameters of {part.name} changed between forward and backward, and "
                     "chunk_backbone has to run it again. Swap weights after backward."
                 )
-            needed = ctx.needs_input_grad[5:]
-            totals = _gradients(part, ctx.size, inputs, parameters, needed, as_one_row(gradient), outside, overwrite)
+            totals = _gradients(part, ctx.size, inputs, parameters, needed, as_one_row(gradient), outside)
             has_gradients = any(total is not None for total in totals)
             if has_gradients and ctx.draws is not None and ctx.draws != _torch_streams(ctx.replay.device):
                 raise RuntimeError(
@@ -156,9 +162,11 @@ def _gradients(
     needed: Sequence[bool],
     gradient: Tensor,
     outside: torch.autocast,
-    overwrite: bool,
 ) -> list[Tensor | None]:
-    """Those of the inputs, then those of the parameters. Derivatives run under the autocast ``outside`` the replay."""
+    """Those of the inputs, written over them, then those of the parameters.
+
+    Derivatives run under the autocast ``outside`` the replay.
+    """
     count, dim = len(inputs), min(gradient.ndim, 3) - 2
     wanted = [index for index, is_needed in enumerate(needed) if is_needed]
     totals: list[Tensor | None] = [None] * len(needed)
@@ -178,7 +186,7 @@ def _gradients(
             total = totals[index]
             if index < count:
                 if total is None:
-                    total = inputs[index].detach() if overwrite else torch.zeros_like(inputs[index])
+                    total = inputs[index].detach()
                 total.narrow(dim, start, length).copy_(piece)
             elif total is None:
                 total = piece.to(torch.promote_types(piece.dtype, torch.float32), copy=True)
@@ -187,6 +195,10 @@ def _gradients(
             totals[index] = total
         del result, found, piece
     return totals
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [version_of(tensor) or 0 for tensor in tensors]
 
 
 def _torch_streams(device: torch.device) -> list[bytes]:

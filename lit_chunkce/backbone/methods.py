@@ -35,21 +35,21 @@ _MOST_ANALYSES = 16  # of one part
 
 class _Running(threading.local):
     inside: str | None = None
-    replayed: Tensor | None = None
+    block_input: Tensor | None = None
 
 
 _running = _Running()
 
 
 @contextlib.contextmanager
-def _inside(what: str, replayed: Tensor | None = None) -> Iterator[None]:
-    """Notes that this thread is inside a "checkpoint" or a "chunk". A block's replay also notes its input."""
-    before = _running.inside, _running.replayed
-    _running.inside, _running.replayed = what, replayed
+def _inside(what: str, block_input: Tensor | None = None) -> Iterator[None]:
+    """Notes that this thread is inside a "checkpoint" or a "chunk"."""
+    before = _running.inside, _running.block_input
+    _running.inside, _running.block_input = what, block_input
     try:
         yield
     finally:
-        _running.inside, _running.replayed = before
+        _running.inside, _running.block_input = before
 
 
 def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -152,7 +152,7 @@ class CheckpointedBlock(BackbonePatch):
             nonlocal has_run
             given, is_replay, has_run = [*values[:place], hidden, *values[place + 1 :]], has_run, True
             keeping = contextlib.nullcontext() if kept is None else self._keeping(kept, is_replay)
-            with _inside("checkpoint", hidden if is_replay else None), keeping:
+            with _inside("checkpoint", hidden), keeping:
                 return call_compiled(compiler, forward, *given[:count], **dict(zip(names, given[count:], strict=True)))
 
         with storage:
@@ -233,10 +233,12 @@ class ChunkedPart(BackbonePatch):
             with _inside("chunk"):
                 return call(*chunk)
 
-        # A copy takes the input's place and then its gradient's. The block's own input stays alive anyway.
-        copy = verdict.growth > 4 or (_running.replayed is not None and _running.replayed is not inputs[0])
-        last = None if is_hooked or compiler is not None else _last_projection(inner, inputs[0].shape[-1])
-        part = TokenWise(self.name, function, self.module, copy, inside == "checkpoint", last, compiler is not None)
+        part = TokenWise(self.name, function, self.module, copy=verdict.growth > 4, is_compiled=compiler is not None)
+        if inside == "checkpoint":
+            part.overwrite = part.copy
+            part.checks_inputs = not part.copy and all(x is not _running.block_input for x in inputs)
+        if not is_hooked and compiler is None:
+            part.last = _last_projection(inner, inputs[0].shape[-1])
         with contextlib.suppress(HookChangesValues), watching_hooks(inner), attention_not_kept():
             return in_chunks(part, inputs, size)
         self.verdicts[self.name] = Verdict("a hook inside it changes what it computes", is_for_now=True)

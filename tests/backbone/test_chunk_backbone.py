@@ -1,5 +1,6 @@
 """chunk_backbone against the same model without it."""
 
+import contextlib
 import copy
 import pickle
 
@@ -388,3 +389,26 @@ def test_what_would_give_a_wrong_gradient_is_refused():
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="cannot run backward twice"):
         loss.backward()
+
+
+@pytest.mark.parametrize("saves_afterwards", [False, True])
+def test_a_write_to_a_parts_input_is_harmless_or_refused(saves_afterwards):
+    class Scaled(nn.Module):  # it does not save its input, so plain PyTorch allows the write
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(8))
+
+        def forward(self, x):
+            return x.tanh() * self.weight
+
+    class AddsInPlace(Block):
+        def forward(self, x):
+            x = x + self.attn(self.norm_1(x))
+            x += self.mlp(self.norm_2(x))
+            return x.sin() if saves_afterwards else x
+
+    plain = LitGPT()
+    plain.transformer.h[0] = AddsInPlace(8, feed_forward)
+    plain.transformer.h[0].norm_2 = Scaled()
+    with pytest.raises(RuntimeError, match="norm_2 was modified") if saves_afterwards else contextlib.nullcontext():
+        assert_same(chunked_copy(plain), plain)
