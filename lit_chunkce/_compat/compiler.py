@@ -26,10 +26,10 @@ def only_inlined(function: Function) -> Function:
 def with_compiler(function: Callable[..., Value]) -> Callable[..., Value]:
     """A method that is not compiled. After ``self``, it gets the compiler that its caller runs under, or None."""
 
-    @torch.compiler.disable
-    def untraced(self: Any, compiler: Compiler, *args: Any) -> Value:
+    def checked(self: Any, compiler: Compiler, *args: Any) -> Value:
         return function(self, None if compiler is None or _records_cuda_graphs(compiler) else compiler, *args)
 
+    untraced = torch.compiler.disable(checked)
     running_compiler = getattr(_frames, "get_eval_frame_callback", lambda: None)  # without it, blocks run uncompiled
 
     def method(self: Any, *args: Any) -> Value:

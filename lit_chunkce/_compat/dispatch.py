@@ -44,7 +44,7 @@ def without_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
     """A context that this running mode does not slow down, unless another was entered after it."""
     modes = private(torch, "utils._python_dispatch", _FEATURE)
     is_innermost = private(modes, "_get_current_dispatch_mode", _FEATURE)() is mode
-    return private(modes, "_pop_mode_temporarily", _FEATURE)() if is_innermost else contextlib.nullcontext()  # type: ignore[no-any-return]
+    return private(modes, "_pop_mode_temporarily", _FEATURE)() if is_innermost else contextlib.nullcontext()
 
 
 @functools.cache

@@ -48,14 +48,14 @@ def settings_of(parts: Sequence[nn.Module]) -> Hashable:
     )
 
 
-def _setting(value: Any) -> Hashable:
+def _setting(value: Any) -> Any:
     while isinstance(value, Patch):
         value = value.previous
     if isinstance(value, (int, float, str)):
         return value
     if type(value) is list:  # such as PEFT's active adapters
         return tuple(item for item in value if isinstance(item, str))
-    return getattr(value, "__code__", type(value))  # type: ignore[no-any-return]
+    return getattr(value, "__code__", None) or type(value)
 
 
 def judge(copy: nn.Module, function: Callable[..., Any], like: Sequence[Tensor]) -> Verdict:

@@ -191,11 +191,8 @@ class ChunkedPart(BackbonePatch):
         super().__init__(name, module, method)
         self.chunk_size, self.verdicts = chunk_size, verdicts
         self.known: dict[Hashable, Verdict] = {}
-        self.is_norm = (
-            isinstance(getattr(module, "weight", None), Tensor)
-            and module.weight.ndim == 1
-            and not any(module.children())
-        )
+        weight = getattr(module, "weight", None)
+        self.is_norm = isinstance(weight, Tensor) and weight.ndim == 1 and not list(module.children())
         verdicts[name] = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -334,6 +331,6 @@ def _unfit_parameters(module: nn.Module, parts: list[nn.Module]) -> str | None:
         return "it is sharded inside, so each chunk would communicate"
     if _has_borrowed_weights(module):
         return "its parameters are swapped in for the call"
-    if any(map(has_gradient_hooks, (*parameters, *parts[1:]))):
+    if any(map(has_gradient_hooks, parameters)) or any(map(has_gradient_hooks, parts[1:])):
         return "a hook would see each chunk's gradient"
     return None

@@ -138,6 +138,15 @@ def test_the_estimate_counts_it(device, documents):
     assert on - off == pytest.approx(layers * tokens * (64 * (2 if device == "cuda" else 4) + 2 * 4), rel=0.02)
 
 
+def test_the_estimate_moves_it_to_the_host():
+    model, options = lc.GPT(VOCAB, 64, layers=3), {"seq_len": 2048, "device": "cuda", "precision": "bf16-mixed"}
+    off, on = (
+        lc.estimate_memory(model, chunk_backbone={"keep_attention": keep, "offload": True}, **options).host_mib
+        for keep in (False, True)
+    )
+    assert (on - off) * 2**20 == pytest.approx(3 * 2048 * (64 * 2 + 2 * 4), rel=0.02)
+
+
 def test_it_costs_one_output_a_block_until_backward():
     plain, ids = lc.GPT(VOCAB, 64, layers=3), torch.randint(VOCAB, (4, 256))
 
