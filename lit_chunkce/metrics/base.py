@@ -8,7 +8,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, NotRequired, Self, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -38,23 +38,24 @@ _MINUS_INFINITY = 2**32  # the column INFINITE counts +inf in its low half, and 
 _NO_LABEL = -(2**31)  # stands in for ignore_index=None
 
 
-class TorchMetricsOptions(TypedDict, total=False):
+# jsonargparse 4.41 ignores total=False, and would require each key in a config.
+class TorchMetricsOptions(TypedDict):
     """The keywords that every ``torchmetrics.Metric`` takes."""
 
-    compute_on_cpu: bool
-    compute_with_cache: bool
-    dist_sync_fn: Callable[..., list[Tensor]] | None
-    dist_sync_on_step: bool
-    distributed_available_fn: Callable[[], bool] | None
-    process_group: "ProcessGroup | None"
-    sync_on_compute: bool
+    compute_on_cpu: NotRequired[bool]
+    compute_with_cache: NotRequired[bool]
+    dist_sync_fn: NotRequired[Callable[..., list[Tensor]] | None]
+    dist_sync_on_step: NotRequired[bool]
+    distributed_available_fn: NotRequired[Callable[[], bool] | None]
+    process_group: NotRequired["ProcessGroup | None"]
+    sync_on_compute: NotRequired[bool]
 
 
-class MetricOptions(TorchMetricsOptions, total=False):
+class MetricOptions(TorchMetricsOptions):
     """The keywords of ``TokenMetric``."""
 
-    ignore_index: int | None
-    vocab_group: "ProcessGroup | None"
+    ignore_index: NotRequired[int | None]
+    vocab_group: NotRequired["ProcessGroup | None"]
 
 
 class TokenMetric(Metric):

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -77,33 +77,34 @@ class LossOptions:
             )
 
 
-class HeadKeywords(TypedDict, total=False):
+# jsonargparse 4.41 ignores total=False, and would require each key in a config.
+class HeadKeywords(TypedDict):
     """The options that describe the head and its chunks, as keywords. ``LossOptions`` says what each means."""
 
-    ignore_index: int
-    logit_scale: float
-    softcap: float | None
-    vocab_size: int | None
-    chunk_size: int | None
-    memory_budget: int | str | None
-    backend: str
-    static_shapes: bool
+    ignore_index: NotRequired[int]
+    logit_scale: NotRequired[float]
+    softcap: NotRequired[float | None]
+    vocab_size: NotRequired[int | None]
+    chunk_size: NotRequired[int | None]
+    memory_budget: NotRequired[int | str | None]
+    backend: NotRequired[str]
+    static_shapes: NotRequired[bool]
 
 
-class ReductionKeywords(HeadKeywords, total=False):
+class ReductionKeywords(HeadKeywords):
     """Those, and the options of any loss that is a sum over tokens."""
 
-    reduction: str
-    z_loss: float
-    extra_stats: Sequence[str]
+    reduction: NotRequired[str]
+    z_loss: NotRequired[float]
+    extra_stats: NotRequired[Sequence[str]]
 
 
-class LossKeywords(ReductionKeywords, total=False):
+class LossKeywords(ReductionKeywords):
     """Every field of ``LossOptions``, for ``**options: Unpack[LossKeywords]``."""
 
-    class_weights: list[float] | Tensor | None
-    label_smoothing: float
-    gradient_tolerance: float
+    class_weights: NotRequired[list[float] | Tensor | None]
+    label_smoothing: NotRequired[float]
+    gradient_tolerance: NotRequired[float]
 
 
 class _HeadTensorKeywords(TypedDict, total=False):
