@@ -151,11 +151,14 @@ class _Proof:
         # Such a model generates text token by token, and transformers pads its batches. So it never looks ahead.
         base: Any = self.call.base
         is_decoder = bool(self.call.bodies) and base.can_generate() and getattr(base.config, "is_decoder", True)
-        return (
-            "equal"
-            if self._on_any_rank(not (is_decoder and all(map(self._is_transformers_own, beyond_places))))
-            else "padded"
+        if self._on_any_rank(not (is_decoder and all(map(self._is_transformers_own, beyond_places)))):
+            return "equal"
+        # Values prove nothing, but they can show an exception: CPM-Ant reads its whole prompt both ways.
+        padded, alone = (
+            self._attempt(Survey, self.samples, replace(plan, sharing=way), False, lengths=[SHORT, 4])[0]
+            for way in ("padded", "equal")
         )
+        return "equal" if self._on_any_rank(not (padded and alone and padded.computes_as(alone))) else "padded"
 
     def _is_transformers_own(self, finding: Finding) -> bool:
         """A stock model's kernels from other packages cannot be followed, and count as its own."""

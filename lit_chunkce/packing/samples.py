@@ -73,11 +73,18 @@ class Survey(TorchFunctionMode, Observer):
         other_heads: The linear layers that made logits for one and are not chunked, once for each call.
     """
 
-    def __init__(self, samples: Samples, plan: Plan, training: bool, with_positions: bool = True) -> None:
+    def __init__(
+        self,
+        samples: Samples,
+        plan: Plan,
+        training: bool,
+        with_positions: bool = True,
+        lengths: list[int] | None = None,
+    ) -> None:
         super().__init__()
         self.begins()
         call = samples.call
-        documents, inputs = samples.of(plan, [[SHORT]], SHORT)
+        documents, inputs = samples.of(plan, [lengths or [SHORT]], sum(lengths or [SHORT]))
         self.labels = inputs.get(call.label_name or "")
         if not with_positions:
             del inputs["position_ids"]
