@@ -2,7 +2,7 @@
 
 import doctest
 import inspect
-from typing import Any
+from typing import Any, NotRequired, get_args, get_origin
 
 import pytest
 import torch
@@ -18,6 +18,13 @@ def signature(function):
 
 def is_ours(value):
     return str(getattr(value, "__module__", "")).startswith("lit_chunkce")
+
+
+def test_optional_keywords_say_so_one_by_one():
+    """jsonargparse 4.41, which litgpt needs, ignores ``total=False`` and would require them in every config."""
+    for owner, name in (lc.ChunkedLMModule, "loss_options"), (lc.TokenAccuracy, "kwargs"):
+        (keywords,) = get_args(inspect.signature(owner.__init__).parameters[name].annotation)
+        assert set(map(get_origin, keywords.__annotations__.values())) == {NotRequired}
 
 
 def test_public_names_are_documented_and_their_examples_run():

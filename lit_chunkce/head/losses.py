@@ -17,6 +17,7 @@ from lit_chunkce.head.errors import unsupported
 from lit_chunkce.head.labels import Alignment
 from lit_chunkce.head.output import is_real, lazy_logits_in, named_parts, own_loss
 from lit_chunkce.head.run import HeadRun
+from lit_chunkce.model.flow import tensors_in
 from lit_chunkce.ops.functional import join_stats
 from lit_chunkce.ops.stats import TokenStats, masked_value, present_fields
 
@@ -210,6 +211,14 @@ def extra_losses(name: str, output: Any) -> tuple[Any, dict[str, Tensor]]:
     kept: dict[Any, Any] = dict(parts)
     for key, part in parts.items():
         scalars = _scalars(str(key), part)
+        if isinstance(key, str) and key.endswith(("loss", "losses")):
+            shapes = [tuple(x.shape) for x in tensors_in(part) if is_real(x) and x.requires_grad and x.numel() > 1]
+            if shapes:
+                raise unsupported(
+                    name,
+                    f"its output {key!r} has shape {shapes[0]}, so it is unclear how it adds to the loss. Reduce it to "
+                    "a scalar, or detach it if it is only logged.",
+                )
         if scalars and isinstance(key, str) and _LIKE_LOSS.search(key):
             losses |= scalars
             del kept[key]

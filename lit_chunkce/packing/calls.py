@@ -109,16 +109,9 @@ class PackedModel:
                 stack.enter_context(split_until_heads(self.owner, groups, (*LABEL_KEYS, self.own_labels)))
             elif plan.reads_documents and observer is None and torch.is_grad_enabled():
                 stack.enter_context(self._carried_into_backward(plan, step, inputs))
-            if plan.looks_ahead and (next_tokens := self.next_tokens(inputs)) is not None:
-                stack.enter_context(CutFarTargets(documents, next_tokens))
+            if plan.looks_ahead:
+                stack.enter_context(CutFarTargets(documents, inputs, self.own_labels))
             yield step
-
-    def next_tokens(self, inputs: Inputs) -> Tensor | None:
-        """Each position's next token, from the labels in whichever form they are given."""
-        given = (inputs.get(name) for name in ("shift_labels", self.own_labels or "", "labels"))
-        labels: Tensor | None = next((one for one in given if one is not None), None)
-        is_unshifted = labels is inputs.get("labels")
-        return labels.roll(-1, -1) if labels is not None and is_unshifted else labels
 
     def attempt(self, plan: Plan, documents: Documents, inputs: Inputs, observer: Observer) -> Step:
         """A trial's call. It computes no logits of a chunked head, and ``observer`` may end it at a head."""
@@ -203,7 +196,8 @@ class PackedHiddenStates:
                 groups, names = groups_of(self.model, plan, step, observer), list(map(str, inputs))
                 batches = (groups.start(index, inputs, names, takes_mask=False) for index in range(len(groups)))
                 return groups.merge([self.function(as_arguments(batch)[1]) for batch in batches]), step
-            output = self.function(as_arguments(inputs)[1])
+            with CutFarTargets(documents, inputs) if plan.looks_ahead else contextlib.nullcontext():
+                output = self.function(as_arguments(inputs)[1])
         if step.is_recomputed and observer is None:
             carry_into_backward(step, [*tensors_in(output), *held_tensors(self.owner)], tensors_in(inputs))
         return output, step

@@ -107,6 +107,8 @@ class _Proof:
         trained = self._attempt(Survey, samples, plan, True)[0] or evaluated
         if evaluated.stacks_far_targets() or trained.stacks_far_targets():
             return plan, "one of its losses mixes targets at several distances; take one loss for each head"
+        if evaluated.writes_out_far_loss or trained.writes_out_far_loss:
+            return plan, "it scores targets beyond the next token in a way of its own; use F.cross_entropy for that"
         unplaced = None
         if "position_ids" in call.parameters and "position_ids" not in call.required:
             unplaced = self._attempt(Survey, samples, plan, False, with_positions=False)[0]
@@ -116,7 +118,7 @@ class _Proof:
             counts_from_zero=not self._on_any_rank(unplaced is not None and not evaluated.computes_as(unplaced)),
             head_calls=(calls[0], calls[1]),
             other_heads=tuple(dict.fromkeys(evaluated.other_heads + trained.other_heads)),
-            looks_ahead=max(len(evaluated.targets), len(trained.targets)) > 1,
+            looks_ahead=max(len(evaluated.targets), len(trained.targets)) > (0 if call.is_hidden_states else 1),
             reads_documents=evaluated.step.is_read or trained.step.is_read,
         ), ""
 

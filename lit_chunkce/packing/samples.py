@@ -14,7 +14,7 @@ from lit_chunkce.batch import LABEL_KEYS
 from lit_chunkce.documents import Documents
 from lit_chunkce.model.trial import trial
 from lit_chunkce.packing.calls import Packed
-from lit_chunkce.packing.far_targets import LOSSES
+from lit_chunkce.packing.far_targets import LOSSES, next_tokens_in, scores_far_targets
 from lit_chunkce.packing.plan import Inputs, Observer, Plan, describes_packing
 from lit_chunkce.packing.running import graph_nodes
 from lit_chunkce.packing.split import is_per_row
@@ -50,6 +50,8 @@ class Samples:
                 made[name] = layout.attention_mask().to(value.dtype)
             elif value is ids and value.ndim == 2:
                 made[name] = tokens.clone()
+            elif name in ("labels", "shift_labels") and value.shape == real.shape:  # the real ones may all be ignored
+                made[name] = tokens.roll(0 if name == "labels" else -1, 1).minimum(value.long().max())
             elif value.shape[:2] in (real.shape, (1, real.shape[1])):
                 made[name] = value.detach()[0, places % real.shape[1]]
             elif is_per_row(value, real.shape[0], bool(call.pretrained)):
@@ -71,6 +73,7 @@ class Survey(TorchFunctionMode, Observer):
         lookups: The indices of each embedding.
         targets: Those of each cross-entropy.
         other_heads: The linear layers that made logits for one and are not chunked, once for each call.
+        writes_out_far_loss: Whether targets beyond the next token are scored by other means than a cross-entropy.
     """
 
     def __init__(
@@ -86,6 +89,10 @@ class Survey(TorchFunctionMode, Observer):
         call = samples.call
         documents, inputs = samples.of(plan, [lengths or [SHORT]], sum(lengths or [SHORT]))
         self.labels = inputs.get(call.label_name or "")
+        next_tokens, _ = next_tokens_in(inputs, call.label_name)
+        known = next_tokens.flatten()[:-1].tolist() if next_tokens is not None and has_values(next_tokens) else []
+        self._next_tokens = known if len(set(known)) == SHORT - 1 else []
+        self.writes_out_far_loss = False
         if not with_positions:
             del inputs["position_ids"]
         with trial(call.model, training=training), contextlib.ExitStack() as stack:
@@ -145,6 +152,8 @@ class Survey(TorchFunctionMode, Observer):
                 ends = {logits.grad_fn, *(earlier for node in after for earlier, _ in node.next_functions)}
                 layers = [self._made_by[node] for node in ends if node in self._made_by]
                 self.other_heads += [name for name, width in layers if width == logits.shape[1]]
+        elif self._next_tokens:
+            self.writes_out_far_loss |= scores_far_targets(func, [args, kwargs], self._next_tokens)
         return func(*args, **kwargs or {})
 
 

@@ -113,6 +113,11 @@ class Groups:
                 positions = value.expand(*value.shape[:-2], rows, width)[..., row, start + inside] + steps - inside
                 if self.plan.counts_from_zero or name in required or (positions != steps).any():
                     regrouped[name] = positions
+            elif hasattr(value, "get_seq_length") and value.get_seq_length():  # each call would add its tokens to it
+                raise UnsupportedModelError(
+                    "This model's packed documents each need a row of their own, but it starts from a filled cache, "
+                    "as prefix tuning does. Give it one document a row (packing=False)."
+                )
             elif not isinstance(value, Tensor) or value.ndim == 0:
                 regrouped[name] = value
             elif value.shape[:2] in ((rows, width), (1, width)):

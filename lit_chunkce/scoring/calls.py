@@ -76,7 +76,7 @@ def _signature(forward: Callable[..., Any]) -> Signature:
 @untraced
 def call_for(model: nn.Module, batch: Batch) -> Call:
     """The call with those of the batch's fields that the model's forward can take."""
-    _, names, takes_any = signature_of(model)
+    positional, names, takes_any = signature_of(model)
     kwargs = {
         name: value
         for name, value in batch.fields.items()
@@ -87,7 +87,8 @@ def call_for(model: nn.Module, batch: Batch) -> Call:
         kwargs.setdefault("use_cache", False)  # with a cache, transformers lets attention cross packed documents
     if "input_ids" in names or "input_ids" not in batch.fields:
         return Call(batch, (), kwargs)
-    kwargs.pop("input_ids", None)
+    for name in ("input_ids", *positional[:1]):  # a data set's own "idx" is not the forward's
+        kwargs.pop(name, None)
     return Call(batch, (batch.fields["input_ids"],), kwargs)
 
 

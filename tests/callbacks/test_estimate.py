@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning
 import pytest
@@ -183,6 +185,23 @@ def test_integers_written_from_weights_are_not_read_as_real():
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         estimate_memory(Foreign(False), **{"seq_len": 8} | options)
+
+
+def test_estimates_in_a_pools_threads_leave_training_there_unchanged():
+    module, batch, together = lc.ChunkedLMModule(lc.GPT(50, 16, 1, 1)), torch.randint(50, (2, 16)), threading.Barrier(2)
+
+    def step():
+        return toys.gradients(module, module.chunked_loss(batch).loss)
+
+    def estimate(length):
+        together.wait()
+        return estimate_memory(lc.ChunkedLMModule(lc.GPT(50, 16, 1, 1)), batch_size=1, seq_len=length, device="cuda")
+
+    expected = step()
+    with ThreadPoolExecutor(2) as pool:
+        short, long = pool.map(estimate, [64, 128])
+        torch.testing.assert_close(pool.submit(step).result(), expected, rtol=0, atol=0)
+    assert short.peak_mib < long.peak_mib
 
 
 def test_only_a_module_is_taken():

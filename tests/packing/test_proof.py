@@ -163,6 +163,51 @@ def test_a_second_head_has_no_target_in_another_document(attend, head):
     assert_close(gradients(model, packed_loss(model, batch, head=head)), expected, **CLOSE)
 
 
+@pytest.mark.parametrize("source", ["labels", "input_ids"])
+@pytest.mark.parametrize("way", ["cross_entropy", "gather", "chunked", "tags"])
+def test_an_extra_loss_on_later_tokens_stays_inside_documents_or_is_refused(source, way):
+    class Mine(lc.ChunkedLMModule):
+        def __init__(self):
+            super().__init__(head="net.lm_head")
+            self.net, self.second = zoo.Model("nothing", "documents"), nn.Linear(zoo.WIDTH, VOCAB)
+
+        def hidden(self, ids, positions):
+            return self.net.blocks[0](self.net.embed(ids) + self.net.positions(positions), positions)
+
+        def hidden_states(self, batch):
+            hidden = self.hidden(batch["input_ids"], batch["position_ids"])
+            if way == "tags":  # each token's own, so none is to be cut
+                return hidden, F.cross_entropy(self.second(hidden).mT, batch[source] % 5)
+            early, targets = hidden[:, :-2], batch[source][:, 2:]
+            if way == "gather":
+                return hidden, -self.second(early).log_softmax(-1).gather(-1, targets[..., None]).mean()
+            if way == "chunked":
+                return hidden, lc.linear_cross_entropy(early, self.second.weight, targets)
+            return hidden, F.cross_entropy(self.second(early).flatten(0, 1), targets.flatten())
+
+    module, ids, lengths = Mine(), torch.randint(VOCAB, (1, 26)), [9, 5, 12]
+    places = [torch.arange(length)[None] for length in lengths]
+    batch = {"input_ids": ids, "labels": ids.clone(), "position_ids": torch.cat(places, 1)}
+    if way in ("gather", "chunked"):
+        with pytest.raises(lc.UnsupportedModelError, match="targets beyond the next token"):
+            module.chunked_loss(batch)
+        return
+    pieces = ids[0].split(lengths)
+    hidden = [module.hidden(x[None], p)[0] for x, p in zip(pieces, places, strict=True)]
+
+    def loss(head, ahead):
+        return F.cross_entropy(head(torch.cat([x[:-ahead] for x in hidden])), torch.cat([x[ahead:] for x in pieces]))
+
+    extra = F.cross_entropy(module.second(torch.cat(hidden)), ids[0] % 5) if way == "tags" else loss(module.second, 2)
+    expected = gradients(module, loss(module.net.lm_head, 1) + extra)
+    assert_close(gradients(module, module.chunked_loss(batch).loss), expected, **CLOSE)
+
+
+def test_a_field_named_like_the_forwards_first_parameter_is_not_passed():
+    model, batch = LitGPT(), packed()
+    assert_close(packed_loss(model, batch | {"idx": torch.tensor([7, 8])}), packed_loss(model, batch))
+
+
 def test_big_bird_stays_block_sparse():
     import transformers
 
@@ -187,10 +232,11 @@ def test_activated_lora_starts_in_each_document():
     assert_close(gradients(model, packed_loss(model, batch)), expected, **CLOSE)
 
 
-def test_prompt_tuning_is_refused():
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_prompt_tuning_is_refused(kind):
     import peft
 
-    model = peft.get_peft_model(tiny("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    model = peft.get_peft_model(tiny("llama"), getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3))
     with pytest.raises(lc.UnsupportedModelError, match="packing=False"):
         packed_loss(model, packed())
 

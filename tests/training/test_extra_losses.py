@@ -69,6 +69,10 @@ def test_what_would_be_dropped_is_refused():
         def forward(self, idx):
             return super().forward(idx), self.mix.weight.sum()
 
+    class ByLayer(Plain):
+        def forward(self, idx):
+            return {"logits": super().forward(idx), "aux_loss": self.mix.weight.flatten()[:2]}
+
     class OwnLoss(Plain):
         def forward(self, idx, gold=None, attention_mask=None):
             logits = super().forward(idx)
@@ -76,6 +80,8 @@ def test_what_would_be_dropped_is_refused():
 
     with pytest.raises(lc.UnsupportedModelError, match="output 1 is a scalar with a gradient"):
         lc.ChunkedLMModule(InTuple()).chunked_loss(make_batch())
+    with pytest.raises(lc.UnsupportedModelError, match=r"'aux_loss' has shape \(2,\)"):
+        lc.ChunkedLMModule(ByLayer()).chunked_loss(make_batch())
     with pytest.raises(lc.UnsupportedModelError, match="label_argument='gold'"):
         lc.ChunkedLMModule(OwnLoss()).chunked_loss(make_batch())
     with pytest.raises(ValueError, match=r"no loss to add the model's \['router'\] to"):
