@@ -7,14 +7,16 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-MEDIA = re.compile(r"(input_)?(image|img|video|audio)s?(_(url|path|file|base64|byte)s?)?|pixel_values\w*")
+MEDIA = re.compile(r"(input_)?(image|img|video|audio)s?(_(url|path|file|base64|byte)s?|_?\d+)?|pixel_values\w*")
 _PREFERENCE = re.compile(r"(chosen|rejected|(non_|dis)?preferred)(_(response|message|output|completion|answer)s?)?")
 _VERDICT = re.compile(r"label|kto_(tag|label)|(is_)?(desirable|preferred|chosen)|train(able)?")
 _WEIGHT = re.compile(r"((sample|example|loss)_)?weight|loss_scale")
 _SCORING = re.compile(
     r"(\w+_)?(loss|token|label|completion|assistant|response|action|target|train)s?_(mask|weight|scale)s?"
-    r"|(loss|train)_(detail|span)s?"
+    r"|(loss|train)_(detail|span)s?|train_on_(input|prompt|eos)s?|roles_to_train"
 )
+_SWITCH = re.compile(r"(\w+_)?(loss|train|learn|mask|skip|ignore)\w*")  # with a value of true or false
+_FALSE_LABELS = ("false", "undesirable", "rejected")
 _MASKS = ("mask", "masks", "weight", "weights")  # these count only as lists
 _HARMLESS = ("special_tokens_mask",)
 
@@ -50,8 +52,8 @@ def check_record_keys(unread: Mapping[str, Any], is_text: bool) -> None:
             cause = 'it is a preference pair. To train on the better answer, name it, as in fields={"completion": '
             raise refusal("the record", key, cause + '"chosen"}, or under "messages" if it is a whole chat')
         # A label of 0 may also be one class among many, which only the whole source shows.
-        is_false = str(value).strip().lower() == "false" if key == "label" else _number(value) == 0
-        if _VERDICT.fullmatch(key) and is_false and not is_text:
+        is_false = str(value).strip().lower() in _FALSE_LABELS if key == "label" else _number(value) == 0
+        if ((_VERDICT.fullmatch(key) and is_false) or (key == "loss" and value is False)) and not is_text:
             raise refusal("the record", key, "it is false, so this answer is not one to learn. Remove such records")
         if _WEIGHT.fullmatch(key) and _number(value) is not None:
             if _number(value) != 1:
@@ -63,10 +65,11 @@ def check_record_keys(unread: Mapping[str, Any], is_text: bool) -> None:
 
 def check_message_keys(unread: Mapping[str, Any], owner: str) -> None:
     """``unread`` is what is left of a message, or of a part of one, once it is read."""
-    for key in unread:
+    for key, value in unread.items():
         if MEDIA.fullmatch(key):
             raise refusal(owner, key, "only text can be trained on")
-        if _SCORING.fullmatch(key) or _WEIGHT.fullmatch(key) or key in (*_MASKS, "train", "loss"):
+        is_switch = _SWITCH.fullmatch(key) and _number(value) in (0, 1)
+        if is_switch or _SCORING.fullmatch(key) or _WEIGHT.fullmatch(key) or key in (*_MASKS, "train", "loss"):
             raise refusal(owner, key, "a turn is scored whole or not at all, by its 'weight' of 1 or 0")
 
 

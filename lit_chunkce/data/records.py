@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_chunkce.data.keys import check_record_keys, given, refusal, without
-from lit_chunkce.data.messages import ROLES, Message, check_text, from_json, join_parts, look_up, parse_messages, show
+from lit_chunkce.data.messages import (
+    REASONING,
+    ROLES,
+    Message,
+    check_text,
+    from_json,
+    join_parts,
+    look_up,
+    parse_messages,
+    show,
+)
 from lit_chunkce.data.split_names import SPLIT_OF
 from lit_chunkce.data.token_records import IGNORE_INDEX, MASKS, read_tokens
 
@@ -16,9 +26,13 @@ _FORMATTABLE = ("text", "prompt", "completion")
 _MAIN_KINDS = (("text",), ("prompt", "completion"), ("messages",))
 # These come second, in this order, since files often keep them beside the text that was made from them, or the reverse.
 _OTHER_KINDS = (("conversations",), ("conversation",), ("instruction", "output"), ("input_ids",))
-_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction", "sys_prompt")
 _CHAT_ONLY = ("tools", "functions", "history", "chat_template_kwargs")
 _ANSWERS = ("completion", "response", "output", "answer")
+# Keys that hold a part of the exchange. Files often keep a copy there of what the record says anyway.
+_BESIDE_TEXT = (*_SYSTEM, "completion", "response")
+_BESIDE_ANSWER = ("instruction", "instructions", "developer", "input", "context", *REASONING)
+_SETTINGS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # "reasoning" may only name a mode
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}\"]+)\}")
 
 
@@ -88,6 +102,8 @@ def parse_record(raw: Any, fields: Mapping[str, str], ignored: Collection[str] =
         record.note(f"a record has {name!r} beside {kind!r}, and only {kind!r} is read; `fields` chooses")
     if record.messages:
         _add_chat_context(record, record.messages, keys)
+    if kind not in fields and kind != "input_ids" and not unused:
+        _check_nothing_is_left(record, keys, _BESIDE_TEXT if kind == "text" else _BESIDE_ANSWER)
     if "counted_text" in fields:
         record.counted_text = check_text(look_up(raw, fields["counted_text"]), f"the field {fields['counted_text']!r}")
     if kind not in ("text", "input_ids") and "label" in keys:
@@ -102,6 +118,18 @@ def _unnamed_keys(raw: Mapping[Any, Any], fields: Mapping[str, str]) -> Mapping[
     for better, worse in (("chosen", "rejected"), ("preferred", "non_preferred"), ("preferred", "dispreferred")):
         named |= {key.replace(better, worse) for key in named}
     return without(given(raw), named)
+
+
+def _check_nothing_is_left(record: Record, keys: Mapping[str, Any], names: Collection[str]) -> None:
+    """Refuse a key among ``names`` whose text is not in what was read."""
+    texts = {key: " ".join(keys[key].split()) for key in names if isinstance(keys.get(key), str)}
+    if texts and (record.text or record.messages):
+        parts = [record.prompt + record.text, *(part for message in record.messages or () for part in message.values())]
+        read = " ".join(" ".join(map(str, parts)).split())
+        for key, text in texts.items():
+            if text not in read and text.lower() not in _SETTINGS:
+                cause = "its text would be left out. Put it in a message, or in a format in `fields`"
+                raise refusal("the record", key, cause)
 
 
 def _check_beside_text(keys: Mapping[str, Any], fields: Mapping[str, str]) -> None:
@@ -229,6 +257,8 @@ def _add_chat_context(record: Record, messages: list[Message], keys: Mapping[str
     variables = from_json(keys.get("chat_template_kwargs")) or {}
     if not isinstance(variables, Mapping):
         raise ValueError(f"chat_template_kwargs must be a mapping, got {show(variables)}")
+    if isinstance(keys.get("enable_thinking"), bool):
+        variables = {"enable_thinking": keys["enable_thinking"], **variables}
     if isinstance(documents := from_json(keys.get("documents")), list):
         documents = [document if isinstance(document, dict) else {"text": document} for document in documents]
         variables = {"documents": documents, **variables}

@@ -81,6 +81,13 @@ class Source:
         found = set() if "split" in self.options else set(self._files().values())
         return found if len(found) > 1 else set()
 
+    def place(self) -> list[str]:
+        """The parts of the source's one path, without an ending. Empty if it has several, or names its split."""
+        if len(self._locations) != 1 or "split" in self.options:
+            return []
+        path = Path(self._locations[0])
+        return [*path.parts[:-1], stem_of(path)]
+
     def part(self, split: str) -> "Source":
         """The source with only the files of one of its ``splits``, or with "all"."""
         if not self.splits():
@@ -136,7 +143,8 @@ class Source:
         present = set(files.values())
         wanted = SPLIT_OF.get(asked or "", asked or self.purpose)
         # Validation and testing pick their own files only from a source that has them, or that has some to train on.
-        if wanted == "all" or (not asked and (len(present) < 2 or not present & {"train", wanted})):
+        has_choice = len(present) > 1 and (present & {"train", wanted} or (wanted == "train" and None in present))
+        if wanted == "all" or not (asked or has_choice):
             return list(files)
         also_unnamed = wanted == "train" or (not asked and "train" not in present)
         chosen = [path for path, split in files.items() if split == wanted or (also_unnamed and split is None)]

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lit_chunkce.data.cache import TokenCache
 from lit_chunkce.data.held_out import Mask, SeenDocuments, divide, union
 from lit_chunkce.data.sources import Source
-from lit_chunkce.data.split_names import splits_named
+from lit_chunkce.data.split_names import splits_named, twins_named
 
 _DEFAULT_VAL_FRACTION = 0.02
 _MEANT = "If the overlap is meant, set allow_overlap=True."
@@ -40,8 +40,9 @@ class Splits:
             return {"train": [s.part("all") for s in self.train], "val": [s.part("all") for s in self.val], "test": []}
         groups = {"train": [], "val": list(self.val), "test": list(self.test)}
         names = splits_named([[source.name] for source in self.train], [True] * len(self.train))
-        for source, named in zip(self.train, names, strict=True):
-            if named in ("val", "test"):
+        twins = twins_named([source.place() for source in self.train])
+        for source, by_name, by_path in zip(self.train, names, twins, strict=True):
+            if (named := by_name or by_path) in ("val", "test"):
                 groups[named].append(source)
                 continue
             own = source.splits()
@@ -95,11 +96,13 @@ class Splits:
                 'A source with a name such as "test" is held out, so rename it. So are files with such names, unless '
                 f'the source has "split": "all". And so is whatever val_sources or test_sources hold. {_MEANT}'
             )
+        named: dict[str, None] = {}
         for source, _ in [] if self.by_source else train:
-            if len(named := self.open(source).summary["splits"]) > 1:
+            named |= dict.fromkeys(self.open(source).summary["splits"])
+            if len(named) > 1:
                 raise ValueError(
-                    f"Source {source.name!r} has records whose 'split' says {' and '.join(named)}. Save each split in "
-                    'a file of its own. To train on them all, set ignore_keys=["split"].'
+                    f"The sources, up to {source.name!r}, have records whose 'split' says {' and '.join(named)}. Give "
+                    'the held-out ones as val_sources or test_sources. To train on them all, set ignore_keys=["split"].'
                 )
 
     def report_training(self, train: list[Part], val: list[Part], seen: SeenDocuments) -> None:
@@ -107,7 +110,10 @@ class Splits:
         groups, validated = self.sources(), dict(val)
         for source in groups["val"] + groups["test"]:
             if source in self.train:
-                rank_zero_warn(f"Source {source.name!r} is held out, as its name says. To train on it, rename it.")
+                rank_zero_warn(
+                    f"Source {source.name!r} is held out, as its name says, or its path. To train on it, rename it, or "
+                    'for a path give it "split": "all".'
+                )
         for source, chosen in train:
             if not self.by_source and (own := sorted(map(str, source.splits() - {"train", None}))):
                 rank_zero_info(f"Source {source.name!r}: the files of its {' and '.join(own)} split are held out.")

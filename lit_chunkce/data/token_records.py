@@ -1,5 +1,6 @@
 """Records that are tokenized already: which tokens are kept, which are scored, and where documents start."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,12 @@ MASKS = (
 _LENGTHS = (*LENGTH_KEYS, "sequence_lengths")
 _NUMBERS = (*NUMBER_KEYS, "segment_ids")
 _OTHER_TARGETS = ("shift_labels", "targets", "target_ids", "decoder_input_ids")
+_READ = (*MASKS, *_LENGTHS, *OFFSET_KEYS, *_NUMBERS, "attention_mask", "special_tokens_mask", "labels")
+_PER_TOKEN = re.compile(r"(\w+_)?(mask|label|weight|advantage|reward)s?(_ids)?")
+_BOUNDARY = re.compile(
+    r"(prompt|prefix|source|context)_len(gth)?s?|\w*boundaries"
+    r"|(answer|response|completion|seq|doc(ument)?)_start(s|_idx?|_index)?"
+)
 
 Integers = NDArray[np.int64]
 
@@ -31,6 +38,7 @@ def read_tokens(value: Any, labels: Any, keys: Mapping[str, Any]) -> tuple[list[
         scored = labels != IGNORE_INDEX
     elif name := next((name for name in _OTHER_TARGETS if name in keys), None):
         raise ValueError(f"the record has {name!r}. Give 'labels', which stand at the place of their own token")
+    _refuse_unread(keys, len(ids), has_labels=labels is not None)
     for name in keys.keys() & MASKS:
         mask = _numbers(keys[name], name, len(ids))
         if not np.isin(mask, (0, 1)).all():
@@ -50,6 +58,18 @@ def read_tokens(value: Any, labels: Any, keys: Mapping[str, Any]) -> tuple[list[
     ):
         raise refusal("the record", "token_type_ids", "a batch cannot pass them to the model")
     return ids[kept].tolist(), scored[kept].tolist(), _document_starts(keys, kept)
+
+
+def _refuse_unread(keys: Mapping[str, Any], length: int, has_labels: bool) -> None:
+    """Other programs' names for which tokens are scored, and for where documents start."""
+    is_masked = has_labels or not keys.keys().isdisjoint(MASKS)
+    for name in sorted(keys.keys() - set(_READ)):
+        value = from_json(keys[name]) if _PER_TOKEN.fullmatch(name) else None
+        is_per_token = (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) == length
+        # Beside labels or a mask, a prompt's length only says the same again.
+        if is_per_token or (_BOUNDARY.fullmatch(name) and (not is_masked or re.match(r"seq|doc|\w*boundaries", name))):
+            cause = "say which tokens are scored with 'labels' or 'loss_mask', and where documents end with"
+            raise refusal("the record", name, f"{cause} 'seq_lengths'")
 
 
 def _document_starts(keys: Mapping[str, Any], kept: NDArray[np.bool_]) -> list[int]:

@@ -17,6 +17,7 @@ _BOOKKEEPING = ("role", "content", "tool_calls", "weight", "id", "type", "tool_c
 # Other keys of a message that are part of the conversation. The rest may be metadata, such as a time or a speaker.
 _MEANINGFUL = re.compile(
     r"(tool|function)(s|_(call|response|result|plan|use)s?)|thoughts?|reasoning_\w+|documents|context"
+    r"|analysis|refusal|attachments?|files?"
 )
 # These are left whole, since templates cut at tags such as </think>, and take switches such as /no_think out.
 _TAGS = re.compile(rf"({TAG}|/(?:no_?)?think\b|/system_override\b)")

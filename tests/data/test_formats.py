@@ -110,6 +110,17 @@ def with_answer(**more):
         (IDS | {"label_mask": [1, 1, 0, 0]}, "label_mask"),
         (IDS | {"position_ids": [0, 1, 90, 91]}, "position_ids"),
         (IDS | {"token_type_ids": [0, 0, 1, 1]}, "token_type_ids"),
+        (IDS | {"answer_mask": [0, 0, 1, 1]}, "answer_mask"),
+        (IDS | {"label_ids": [-100, -100, 7, 8]}, "label_ids"),
+        (IDS | {"prompt_length": 2}, "prompt_length"),
+        (IDS | {"seq_boundaries": [0, 2, 4]}, "seq_boundaries"),
+        (PAIR | {"context": "In base three."}, "context"),
+        (PAIR | {"label": "undesirable"}, "label"),
+        (PAIR | {"image_1": "a.png"}, "image_1"),
+        (PAIR | {"train_on_inputs": True}, "train_on_inputs"),
+        (PLAIN | {"reasoning": "Let me see."}, "reasoning"),
+        ({"text": "Why?", "response": "Because."}, "response"),
+        (with_answer(compute_loss=False), "compute_loss"),
         (with_answer(loss_scale=2), "loss_scale"),
         (with_answer(train_detail=[{"begin_offset": 1}]), "train_detail"),
         (with_answer(images=["a.png"]), "images"),
@@ -145,6 +156,13 @@ def test_metadata_changes_nothing(record, rows):
     more = {"id": 7, "source": "web", "score": 0.2, "split": "train", "weight": 1, "images": [], "rejected": None}
     labels = [0, 1, 2, "maths", True]
     assert rows([record | more | {"label": label} for label in labels]) == rows([record] * len(labels))
+
+
+def test_a_key_that_repeats_the_record_changes_nothing(rows):
+    assert rows([PAIR | {"input": "2 +\n2", "reasoning": "off"}]) == rows([PAIR])
+    assert rows([{"text": "a b", "response": "b", "prompt": "Write a page."}]) == rows([{"text": "a b"}])
+    labelled = IDS | {"labels": [-100, -100, 7, 8]}
+    assert rows([labelled | {"prompt_length": 2, "special_tokens_mask": [0] * 4}]) == rows([labelled])
 
 
 def test_fields_give_keys_their_meaning(rows):

@@ -58,7 +58,10 @@ def read(scored):
         ("chat chat_test unit_tests latest", True, "- test - -"),
         ("a test2", True, "- test"),
         ("contest_results dev_log", True, "- -"),
-        ("wiki.train wiki.valid test/a", False, "train val -"),
+        ("wiki.train wiki.valid test/a notes", False, "train val - -"),
+        ("train held_out validate devtest", True, "train test val test"),
+        ("corpus validation test", False, "- val test"),
+        ("train_a train_b test", False, "train train test"),
         ("train/a test/b/c", False, "train test"),
         ("training_tips test_results test notes", False, "- - - -"),
     ],
@@ -91,11 +94,27 @@ def test_each_split_of_a_folder_goes_to_its_stage(layout, given, tmp_path, modul
         ({"a": records(0, 9)}, {"val_sources": {"b": records(0, 9)}}, "allow_overlap"),
         ({"a": records(0, 9), "dev": records(9, 12)}, {"weights": {"a": 1, "dev": 1}}, r"sources \['dev'\]"),
         ({"a": [{"text": "a", "split": "train"}, {"text": "b", "split": "test"}]}, {}, "'split' says train and test"),
+        ({"a": [{"text": "a", "split": "train"}], "b": [{"text": "b", "split": "test"}]}, {}, "says train and test"),
     ],
 )
 def test_training_on_what_is_held_out_is_refused(sources, options, cause, module):
     with pytest.raises(ValueError, match=cause):
         module(sources, **options)
+
+
+@pytest.mark.parametrize("layout", ["sft_{}.jsonl", "{}/all.jsonl"])
+def test_a_test_file_in_a_source_of_its_own_is_held_out_beside_its_twin(layout, tmp_path, module, read):
+    train, test = write(tmp_path / layout.format("train"), 0, 5), write(tmp_path / layout.format("test"), 5, 8)
+    data = module({"a": train, "b": test}, val_fraction=0)
+    assert [read(data, split) for split in ("train", "test")] == [texts(0, 5), texts(5, 8)]
+    assert read(module({"a": train, "b": {"path": test, "split": "all"}}, val_fraction=0), "train") == texts(0, 8)
+    assert read(module({"b": test}, val_fraction=0), "train") == texts(5, 8)
+
+
+def test_a_folders_test_file_stays_held_out_beside_other_test_sources(tmp_path, module, read):
+    write(tmp_path / "set/data.jsonl", 0, 5), write(tmp_path / "set/test.jsonl", 5, 8)
+    data = module({"a": tmp_path / "set"}, test_sources={"b": records(8, 9)}, val_fraction=0)
+    assert read(data, "train") == texts(0, 5)
 
 
 def test_sources_that_share_documents_have_one_split(tmp_path, module, read, byte_tokenizer):
