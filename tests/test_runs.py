@@ -83,6 +83,9 @@ def test_last_is_of_this_experiment(fit, in_process):
     fit("--ckpt_path=last", "--model.model.name=./tiny", "--data.batch_size=2")
     assert exported(RUNS / "version_3/pretrained") == exported(RUNS / "version_0/pretrained")
 
+    with pytest.raises(ValueError, match=r"finished, and had other settings: model.learning_rate was 0.01 and is 0.1"):
+        fit("--ckpt_path=last", "--model.learning_rate=0.1")
+
     os.replace("more.jsonl", "notes.jsonl")
     with pytest.raises(ValueError, match="the contents of the source 'my notes' have changed"):
         fit("--ckpt_path=last", "--trainer.max_epochs=2")
@@ -93,6 +96,13 @@ def test_last_is_of_this_experiment(fit, in_process):
         fit("--ckpt_path=last", "--trainer.logger.version=0", "--model.model.lora_rank=2")
     with pytest.raises(ValueError, match=r"finds none of this run.*no checkpoint"):
         in_process("test", "-c", "evaluate", "--ckpt_path=last")
+
+
+def test_last_finds_its_own_run_of_a_sweep(fit):
+    fit()
+    fit("--model.learning_rate=0.1")
+    fit("--ckpt_path=last")
+    assert exported(RUNS / "version_2/pretrained") == exported(RUNS / "version_0/pretrained")
 
 
 def test_a_runs_config_means_its_last_weights(fit, in_process):
@@ -116,6 +126,39 @@ def test_a_runs_config_means_its_last_weights(fit, in_process):
     with pytest.raises(ValueError, match="has no checkpoint of it"):
         in_process("test", "-c", RUNS / "version_0/config.yaml")
     assert "test/loss" in in_process("test", "-c", RUNS / "version_0/config.yaml", "--ckpt_path=null")
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_the_last_weights_are_saved_if_the_savers_interval_ends_before_them(fit, in_process, weights_only):
+    saver = {
+        "class_path": "ModelCheckpoint",
+        "init_args": {"every_n_train_steps": 2, "save_weights_only": weights_only},
+    }
+    fit("--trainer.limit_train_batches=3", f"--trainer.callbacks+={json.dumps(saver)}")
+    in_process("export", "-c", RUNS / "version_0/config.yaml", "-o", "out")
+    assert exported("out") == exported(RUNS / "version_0/pretrained")
+
+
+def test_lightnings_own_optimizer_option_gets_a_typed_rate(fit, capsys):
+    fit("--optimizer=torch.optim.SGD", "--model.weight_decay=0.5")
+    group = torch.load(checkpoint_of(0), weights_only=True)["optimizer_states"][0]["param_groups"][0]
+    assert (group["lr"], group["weight_decay"]) == (0.01, 0.5)
+    with pytest.raises(SystemExit):
+        fit("--optimizer=torch.optim.SGD", "--optimizer.lr=0.3")
+    assert "Give it in one place only" in capsys.readouterr().err
+
+
+def test_scaled_logits_are_a_part_of_the_model(fit, in_process):
+    with pytest.raises(ValueError, match="would give other logits"):
+        fit("--model.softcap=2.0")
+    fit("--model.softcap=2.0", "--trainer.callbacks=[]")
+    config = RUNS / "version_1/config.yaml"
+    with pytest.raises(ValueError, match=r"softcap was 2\.0 and is None"):
+        in_process("validate", "-c", config, "--model.softcap=null")
+    with pytest.raises(ValueError, match="would give other logits"):
+        in_process("export", "--ckpt_path", checkpoint_of(1))
+    in_process("export", "-c", config, "--model.logit_scale", 1, "--model.softcap", "null", "-o", "out")
+    assert exported("out")
 
 
 def test_a_run_of_an_earlier_release_is_scored_and_exported_as_it_was(in_process):
@@ -160,9 +203,13 @@ def test_the_tokenizer_and_the_template_are_those_of_training(fit, in_process, m
     Path("swapped/tokenizer.json").write_text(json.dumps(spec))
     with pytest.raises(ValueError, match="another tokenizer"):
         in_process("validate", "-c", config, "--data.tokenizer=swapped")
+    spec = json.loads(Path("tokenizer.json").read_text())
+    spec["model"]["merges"] = spec["model"]["merges"][:5]  # the same vocabulary
+    Path("merges.json").write_text(json.dumps(spec))
     module, notes = ChunkedLMModule.load_from_checkpoint(path), {"notes": "notes.jsonl"}
-    with pytest.raises(ValueError, match="another tokenizer"):
-        toys.trainer().test(module, TextDataModule(test_sources=notes, tokenizer="swapped"))
+    for other in ("swapped", "merges.json"):
+        with pytest.raises(ValueError, match="another tokenizer"):
+            toys.trainer().test(module, TextDataModule(test_sources=notes, tokenizer=other))
     toys.trainer().test(module, TextDataModule(test_sources=notes))  # texts need no template
 
     Path("chat.jinja").write_text("{{ 'edited' }}")

@@ -184,6 +184,11 @@ def close_epoch(trainer: Trainer, step_schedulers: bool) -> None:
     trainer.fit_loop.epoch_progress.increment_completed()
 
 
+def last_saved_step(saver: Any) -> int:
+    """The step at which a ``ModelCheckpoint`` last wrote a file. No hook hears of a file with the weights alone."""
+    return int(private(saver, "_last_global_step_saved", "Saving a run's last weights"))
+
+
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     """Whether the buffer is in ``state_dict``, which cannot be called here: under FSDP it gathers the weights."""
     return buffer_name not in getattr(module, "_non_persistent_buffers_set", ())

@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +28,7 @@ from lit_chunkce.cli.errors import constructor_errors, parser_message
 from lit_chunkce.cli.runs import choose_checkpoint
 from lit_chunkce.cli.vocabulary import size_vocabulary
 from lit_chunkce.lightning.module import ChunkedLMModule
+from lit_chunkce.lightning.resuming.model_settings import plain
 from lit_chunkce.lightning.resuming.saved_classes import saved_model
 
 # A run's saved config.yaml also holds the arguments of the Trainer method that it ran.
@@ -99,6 +101,7 @@ class ConfigCLI(LightningCLI):
         except (ValueError, OSError, ImportError) as error:
             parser.exit(2, f"error: {error}\n")
         self._keep_rate_of_optimizer()
+        self._pass_settings_to_optimizer(parser)
         self.is_last = self.settings.get("ckpt_path") == "last"
         if (command := self.config.get("subcommand") or self.command) and "trainer" in self.settings:
             self.settings.ckpt_path = choose_checkpoint(self.settings, command, bool(typed))
@@ -107,16 +110,33 @@ class ConfigCLI(LightningCLI):
         """An optimizer's own ``lr`` wins over a ``learning_rate`` that only a shipped config or a saved run sets."""
         module = self.settings.get("model.init_args")
         spec = None if module is None else module.get("optimizer")
-        if not isinstance(spec, Namespace) or "learning_rate" in " ".join(self.arguments):
+        if not isinstance(spec, Namespace) or self._is_users("learning_rate"):
             return
         default = inspect.signature(pkgutil.resolve_name(spec.class_path)).parameters.get("lr")
-        if default is None or spec.get("init_args.lr", default.default) == default.default:
+        if default is not None and spec.get("init_args.lr", default.default) != default.default:
+            module.learning_rate = None
+
+    def _pass_settings_to_optimizer(self, parser: LightningArgumentParser) -> None:
+        """Lightning's own ``--optimizer`` replaces ``configure_optimizers``, which would drop the module's settings."""
+        if not isinstance(spec := self.settings.get("optimizer"), Namespace):
             return
+        arguments = inspect.signature(pkgutil.resolve_name(spec.class_path)).parameters
+        for option, name in {"learning_rate": "lr", "weight_decay": "weight_decay", "betas": "betas"}.items():
+            value, own = self.settings.get(f"model.init_args.{option}"), spec.get(f"init_args.{name}")
+            if plain(value) in (None, plain(own)) or not self._is_users(option):
+                continue
+            if name not in arguments or plain(own) not in (None, plain(arguments[name].default)):
+                parser.error(f"model.{option} is {value}, and optimizer.{name} is {own}. Give it in one place only.")
+            spec[f"init_args.{name}"] = value
+
+    def _is_users(self, option: str) -> bool:
+        """Whether an option of the module was typed, or is in a config that is neither shipped nor saved by a run."""
         files = [Path(str(given)).resolve() for given in self.settings.get("config") or ()]
         configs = [(file, yaml.safe_load(file.read_bytes())) for file in files if file.is_file()]
         shipped = [path.resolve() for path in named_configs().values()]
-        if all(file in shipped or is_of_a_run(config) for file, config in configs if "learning_rate" in str(config)):
-            module.learning_rate = None
+        own = [config for file, config in configs if config and file not in shipped and not is_of_a_run(config)]
+        is_typed = re.search(rf"--model\b((?! --).)*\b{option}\b", " ".join(self.arguments), re.DOTALL)
+        return bool(is_typed) or any(option in str(config.get("model", config)) for config in own)
 
     def loading_device(self) -> AbstractContextManager[object]:
         """A context in which a 4-bit model is quantized on this process's card."""

@@ -108,6 +108,7 @@ class _CLI(IgnoreSavedArguments, ConfigCLI):
 
     def before_fit(self) -> None:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks.sort(key=lambda callback: not isinstance(callback, SaveRunConfig))  # it refuses before any export
         stopper = next((callback for callback in callbacks if isinstance(callback, RecentCheckpoint)), None)
         if stopper is None and getattr(self.model, "exact_resume", True):
             callbacks.insert(0, stopper := RecentCheckpoint(minutes=_MINUTES_BETWEEN_CHECKPOINTS))

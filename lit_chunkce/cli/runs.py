@@ -11,20 +11,26 @@ import torch
 import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_chunkce._compat.fit_loop import last_saved_step
 from lit_chunkce._stored.configs import upgrade_config
+from lit_chunkce._stored.identity import IDENTITY_KEY
 from lit_chunkce.lightning.resuming.identity import changed_inputs
 from lit_chunkce.lightning.resuming.model_settings import differences, plain
 from lit_chunkce.lightning.resuming.saved_classes import without_privileges
 from lit_chunkce.lightning.run_folder import run_folder
 
 _KEY = "lit_chunkce_experiment"
+_SETTINGS_KEY = "lit_chunkce_run_settings"
 _SCORING = ("validate", "test", "predict", "export")
 # A run may go on with other values of these, and of our data modules' arguments that are not in _DATA.
 _FREE = ("gradient_checkpointing", "attn_implementation", "lora_dropout", "batch_size", "num_workers")
 _DATA = ("sources", "fields", "tokenizer", "vocab_size", "chat_template", "chat_template_kwargs", "eos_token")
+# Arguments of the module and the data that the experiment covers, or that leave the weights as they are.
+_NOT_SETTINGS = ("model", "metrics", "cache_dir", "test_windows", "test_stride", *_FREE, *_DATA)
 _NUMBERED = ("CSVLogger", "TensorBoardLogger")  # the loggers whose runs are version_0, version_1 and so on
 
 
@@ -34,6 +40,7 @@ class SaveRunConfig(SaveConfigCallback):
     def __init__(self, parser: Any, config: Namespace, is_last: bool) -> None:
         super().__init__(parser, config, overwrite=True)
         self.is_last = is_last  # whether --ckpt_path was "last"
+        self._resumed: tuple[int, list[str]] = (0, [])  # the step of "last", and the settings that were others then
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or run_folder(trainer) / "checkpoints"
@@ -47,14 +54,40 @@ class SaveRunConfig(SaveConfigCallback):
             self.parser.save(self.config, folder / "config.yaml", skip_none=False, overwrite=True, multifile=False)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_KEY] = _experiment(self.config.as_dict())
+        checkpoint[_KEY] = _experiment(config := self.config.as_dict())
+        checkpoint[_SETTINGS_KEY] = _settings(config)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self.is_last and trainer.state.fn == "fit" and (changed := changed_inputs(trainer, checkpoint)):
+        if not (self.is_last and trainer.state.fn == "fit"):
+            return
+        others = differences(checkpoint.get(_SETTINGS_KEY, {}), _settings(self.config.as_dict()))
+        self._resumed = (checkpoint["global_step"], others)
+        if changed := changed_inputs(trainer, checkpoint):
             raise ValueError(
                 f"The last checkpoint is not of this run: the contents of {changed} have changed. Leave --ckpt_path "
                 f"out to start a new run, or give --ckpt_path {trainer.ckpt_path} to go on from it."
             )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The config stands for the run's last weights, and a saver's interval may have ended before them."""
+        savers = [one for one in trainer.checkpoint_callbacks if isinstance(one, ModelCheckpoint) and _keeps_last(one)]
+        if not savers or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        if all(last_saved_step(saver) != trainer.global_step for saver in savers):
+            path = os.path.join(savers[0].dirpath or "", "recent.ckpt")
+            trainer.save_checkpoint(path, weights_only=savers[0].save_weights_only)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        step, others = self._resumed
+        if others and step == trainer.global_step:
+            raise ValueError(
+                f"The last checkpoint's run is finished, and had other settings: {'; '.join(others[:4])}. Leave "
+                "--ckpt_path out to start a new run, or raise max_epochs or max_steps to train that one further."
+            )
+
+
+def _keeps_last(saver: ModelCheckpoint) -> bool:
+    return bool(saver.save_last or saver.save_top_k < 0 or (saver.save_top_k and saver.monitor is None))
 
 
 def choose_checkpoint(settings: Namespace, command: str, is_typed: bool) -> str | None:
@@ -71,7 +104,7 @@ def _last(config: dict[str, Any], command: str) -> str:
     own = _experiment(config)
     if command != "fit":  # these may leave the data out
         own = {key: value for key, value in own.items() if value is not None}
-    found, other = _newest(folders, config["trainer"], own)
+    found, other = _newest(folders, config, own)
     if found is not None:
         rank_zero_info(f"The last checkpoint is {found}")
         return str(found)
@@ -86,7 +119,7 @@ def _last(config: dict[str, Any], command: str) -> str:
 
 def _last_of_run(config: dict[str, Any]) -> str:
     folder, savers = Path(config["checkpoint_folder"]), _savers(config["trainer"])
-    found, other = _newest([folder], config["trainer"], _experiment(config))
+    found, other = _newest([folder], config, _experiment(config))
     way_out = "Give --ckpt_path: a checkpoint, or null for the model as it was before training."
     if not (found or other) and config["ckpt_path"] not in (None, "last") and not folder.exists():
         # A resumed run that has saved nothing since.
@@ -130,25 +163,37 @@ def _folders(trainer: dict[str, Any]) -> tuple[list[Path], bool]:
     return [runs / (version if isinstance(version, str) else f"version_{version}") / "checkpoints"], True
 
 
-def _newest(folders: list[Path], trainer: dict[str, Any], own: dict[str, Any]) -> tuple[Path | None, str]:
-    """The newest checkpoint of the experiment ``own``. If there is none, a sentence on the newest of another."""
+def _newest(folders: list[Path], config: dict[str, Any], own: dict[str, Any]) -> tuple[Path | None, str]:
+    """The newest checkpoint of the experiment ``own``. If there is none, a sentence on the newest of another.
+
+    Among the runs of a sweep, it is of the run that has had this config's settings, if one has.
+    """
     # With save_last, the other files may be the best weights alone.
-    has_last = any(saver.get("save_last") for saver in _savers(trainer))
+    has_last = any(saver.get("save_last") for saver in _savers(config["trainer"]))
     patterns = ("last*.ckpt", "recent.ckpt") if has_last else ("[!.]*.ckpt",)
     found = [path for folder in folders for pattern in patterns for path in folder.glob(pattern) if path.exists()]
-    other = ""
+    other, newest_of_run = "", dict[str | None, Path]()
     for path in sorted(found, key=lambda path: path.stat().st_mtime_ns, reverse=True):
-        if not (changed := differences(_experiment_of(path), own)):
+        checkpoint = _peek(path)
+        if changed := differences(_experiment_of(checkpoint, path), own):
+            other = other or f"{path} is of another experiment: {'; '.join(changed[:4])}."
+            continue
+        if _SETTINGS_KEY not in checkpoint and not newest_of_run:  # there is no telling its run from others
             return path, ""
-        other = other or f"{path} is of another experiment: {'; '.join(changed[:4])}."
-    return None, other
+        newest = newest_of_run.setdefault(checkpoint.get(IDENTITY_KEY, {}).get("training", {}).get("id"), path)
+        if _SETTINGS_KEY in checkpoint and not differences(checkpoint[_SETTINGS_KEY], _settings(config)):
+            return newest, ""
+    return (next(iter(newest_of_run.values())), "") if newest_of_run else (None, other)
 
 
-def _experiment_of(path: Path) -> dict[str, Any]:
+def _peek(path: Path) -> dict[str, Any]:
     try:
-        checkpoint = torch.load(path / "meta.pt" if path.is_dir() else path, map_location="meta", weights_only=True)
+        return dict(torch.load(path / "meta.pt" if path.is_dir() else path, map_location="meta", weights_only=True))
     except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
-        checkpoint = {}  # if it is chosen, its reader says what is wrong with it
+        return {}  # if it is chosen, its reader says what is wrong with it
+
+
+def _experiment_of(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
     if _KEY in checkpoint:
         return dict(checkpoint[_KEY])
     if (config := path.parent.with_name("config.yaml")).is_file():  # an older checkpoint, or one of weights alone
@@ -169,6 +214,15 @@ def _experiment(config: dict[str, Any]) -> dict[str, Any]:
         found |= ({prefix: name} if name else {}) | {f"{prefix}.{key}": one for key, one in kept.items()}
     given = _class_and_arguments(_logger(config.get("trainer") or {}))[1]
     found |= {f"trainer.logger.{key}": given[key] for key in ("project", "experiment_name") if key in given}
+    return {key: _comparable(value) for key, value in plain(found).items()}
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """What else shapes the weights. A run may go on with other values, but a finished one is no result of them."""
+    found = {"seed_everything": config.get("seed_everything")}
+    for part in ("model", "data"):
+        given = _class_and_arguments(config.get(part))[1]
+        found |= {f"{part}.{key}": value for key, value in given.items() if key not in _NOT_SETTINGS}
     return {key: _comparable(value) for key, value in plain(found).items()}
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from lit_chunkce._files import flush_to_disk, scratch_beside
 from lit_chunkce._stored.formats import EXPORT_VERSION, check_version
 from lit_chunkce._validation import require
+from lit_chunkce.lightning.resuming.identity import logit_options
 from lit_chunkce.lightning.resuming.model_settings import plain
 from lit_chunkce.lightning.resuming.tokenizer_files import pack_tokenizer, unpack_tokenizer
 from lit_chunkce.model.wrappers import base_model, unwrap
@@ -58,6 +59,13 @@ def check_export(module: nn.Module, folder: Path, merge_lora: bool, run: str, ov
     if not (hasattr(model, "save_pretrained") or isinstance(model, GPT)):
         raise ValueError(f"{who} needs a module whose .model is a Hugging Face model, or the built-in GPT.")
     require("transformers")
+    # With hidden_states, these options stand in for the model's own last step, which an export does have.
+    is_changed = (logits := logit_options(module)) != logit_options(nn.Module())
+    if is_changed and module._language_model() is not None:  # type: ignore[operator]
+        raise ValueError(
+            f"{who} cannot write {logits} into the model, which would give other logits than in training. To have it "
+            "anyway, run `lightning export` with the run's config and --model.logit_scale 1 --model.softcap null."
+        )
     has_adapters = hasattr(model, "merge_and_unload")
     if folder.is_file():
         raise ValueError(f"{who} needs a folder, but directory={str(folder)!r} is a file.")

@@ -3,9 +3,10 @@
 The record is plain data, and has these parts:
 
 - ``model``: the settings that decide the model's function, and ``stop_rows``: see ``stop_rows.py``.
+- ``logits``: the module's loss options that change the model's logits.
 - ``origin``: the arguments of ``load_pretrained``, and a sample of the weights that it read.
 - ``training``: the run's ``id``, which a resumed run keeps; a hash of each source in ``data``; the tokenizer's
-  ``vocabulary`` hash and ``tokenizer_files``; the ``chat_template``; and the ``stop_token_ids``.
+  ``vocabulary`` and ``sample`` hashes, and ``tokenizer_files``; the ``chat_template``; and the ``stop_token_ids``.
 - ``seen_documents``: which documents were trained on, if the data module's state is not there to say it.
 
 A module keeps ``training`` after a fit or a load, so that the data of a later stage is checked too.
@@ -19,8 +20,8 @@ from torch import nn
 
 from lit_chunkce._stored.identity import IDENTITY_KEY, identity_of
 from lit_chunkce.lightning.resuming.frozen_base import drop_frozen_base, restore_frozen_base
-from lit_chunkce.lightning.resuming.model_settings import differences, model_settings, origin
-from lit_chunkce.lightning.resuming.tokenizer_files import pack_tokenizer, vocabulary_hash, with_defaults
+from lit_chunkce.lightning.resuming.model_settings import differences, model_settings, origin, plain
+from lit_chunkce.lightning.resuming.tokenizer_files import pack_tokenizer, sample_hash, vocabulary_hash, with_defaults
 from lit_chunkce.lightning.stop_rows import set_stop_rows, stop_rows
 
 _TRAINING = "trained_with"  # on the module
@@ -44,6 +45,7 @@ def _identity(module: LightningModule, checkpoint: dict[str, Any]) -> dict[str, 
     return {
         "model": model_settings(module),
         "stop_rows": stop_rows(module),
+        "logits": logit_options(module),
         "origin": origin(module),
         "training": training_record(module, getattr(module.trainer, "datamodule", None)),
         "seen_documents": None if _seen_documents(checkpoint) else getattr(module, "seen_documents", None),
@@ -74,6 +76,12 @@ def check_model(module: nn.Module, saved: dict[str, Any]) -> None:
             f"This checkpoint is of another model: {'; '.join(found[:8])}. Give the run's own settings, which its "
             f"config.yaml has. {_START_ANEW}"
         )
+
+
+def logit_options(module: nn.Module) -> dict[str, Any]:
+    """Unlike the other loss options, these two are a part of the function that is trained."""
+    given = getattr(module, "_loss_options", {})
+    return plain({"logit_scale": given.get("logit_scale", 1.0), "softcap": given.get("softcap")})  # type: ignore[no-any-return]
 
 
 def run_id(module: nn.Module) -> str:
@@ -120,6 +128,8 @@ class KeepIdentity(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         _adopt(pl_module, checkpoint)
+        if found := differences(identity_of(checkpoint).get("logits", {}), logit_options(pl_module)):
+            raise ValueError(f"This checkpoint is of another model: {'; '.join(found)}. Give the run's own settings.")
         _check_data(trainer, getattr(pl_module, _TRAINING))
         if trainer.state.fn == "fit" and trainer.max_steps != 0 and (changed := changed_inputs(trainer, checkpoint)):
             self._resumed = (checkpoint["global_step"], changed)
@@ -152,6 +162,7 @@ def _describe(data: Any) -> dict[str, Any]:
     return {
         "data": used.get("data"),
         "vocabulary": vocabulary_hash(getattr(data, "tokenizer", None)),
+        "sample": sample_hash(getattr(data, "tokenizer", None)),
         "chat_template": with_defaults(template, used.get("chat_template_kwargs", {})),
         "stop_token_ids": [int(token) for token in getattr(data, "stop_token_ids", ())],
     }
@@ -161,6 +172,7 @@ def _check_data(trainer: Trainer, trained: dict[str, Any]) -> None:
     now = _describe(getattr(trainer, "datamodule", None)) if trained.get("vocabulary") else {}
     for key, what, options in [
         ("vocabulary", "tokenizer", "tokenizer"),
+        ("sample", "tokenizer", "tokenizer"),
         ("chat_template", "chat template", "chat_template and chat_template_kwargs"),
     ]:
         if trained.get(key) and now.get(key) and trained[key] != now[key]:

@@ -12,12 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_SAMPLE = "The quick Fox's 12345 jumps,  over\n\n\tthe caf\u00e9 (cafe\u0301, \ufb01n). "
+
 
 def vocabulary_hash(tokenizer: Any) -> str | None:
     """None for what is no tokenizer of ``tokenizers`` or transformers."""
     if not hasattr(tokenizer, "get_vocab"):
         return None
     return hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode()).hexdigest()
+
+
+def sample_hash(tokenizer: Any) -> str | None:
+    """Of a sample's tokens, which tell tokenizers apart that share a vocabulary but merge or normalize otherwise."""
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not hasattr(backend, "to_str"):
+        return None
+    from lit_chunkce.data.tokenizer import TokenizerView
+
+    view = TokenizerView(backend)  # which neither pads nor cuts, and has no dropout
+    text = _SAMPLE + view.backend.decode(list(range(0, view.vocab_size, view.vocab_size // 2000 + 1)))
+    return hashlib.sha256(json.dumps(view.backend.encode(text).ids).encode()).hexdigest()
 
 
 def with_defaults(template: Any, variables: Mapping[str, Any]) -> Any:
