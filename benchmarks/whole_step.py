@@ -16,7 +16,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from benchmarks.long_context import one_row, reference_model
@@ -53,19 +53,44 @@ def step(model: nn.Module, loss: Callable[[], Tensor]) -> Callable[[], float]:
     return run
 
 
-def module_step(model: nn.Module, batch: Batch, compiled: bool = False, **options: object) -> Callable[[], float]:
+def module_step(
+    model: nn.Module, batch: Batch, each_block: Callable[[nn.Module], None] = lambda block: None, **options: object
+) -> Callable[[], float]:
     module = ChunkedLMModule(copy.deepcopy(model), memory_budget=BUDGET, **options).train()
-    for block in module.model.model.layers if compiled else ():
-        block.compile()
+    for block in module.model.model.layers:
+        each_block(block)
     return step(module, lambda: module.chunked_loss(batch).loss)
 
 
-def rows(model: nn.Module, scale: int, compiled: bool = False) -> Runs:
+def rows(model: nn.Module, scale: int) -> Runs:
     ids = random_ids(16, 512 // scale)
     batch = {"input_ids": ids, "labels": ids}
     return {
-        "stock checkpointing": module_step(stock(model), batch, compiled),
-        "chunk_backbone": module_step(model, batch, compiled, chunk_backbone=True),
+        "stock checkpointing": module_step(stock(model), batch),
+        "chunk_backbone": module_step(model, batch, chunk_backbone=True),
+    }
+
+
+def compiled(model: nn.Module, scale: int) -> Runs:
+    """The peers call torch's checkpoint themselves, to be sure that they are compiled.
+
+    The ``kernels`` package sets a variable in each attention, and dynamo then leaves transformers' checkpoint uncompiled.
+    """
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+    def checkpoint_outside(block: nn.Module) -> None:
+        block.forward = functools.partial(checkpoint, torch.compile(block.forward), use_reentrant=False)
+
+    def checkpoint_inside(block: nn.Module) -> None:
+        forward = block.forward
+        block.forward = torch.compile(lambda *a, **k: checkpoint(forward, *a, use_reentrant=False, **k), fullgraph=True)
+
+    ids = random_ids(16, 512 // scale)
+    batch = {"input_ids": ids, "labels": ids}
+    return {
+        "a checkpoint around each compiled block": module_step(model, batch, checkpoint_outside),
+        "the checkpoint compiled too": module_step(model, batch, checkpoint_inside),
+        "chunk_backbone": module_step(model, batch, nn.Module.compile, chunk_backbone=True),
     }
 
 
@@ -122,7 +147,7 @@ def packed(model: nn.Module, scale: int) -> Runs:
 
 WORK: dict[str, tuple[str, Callable[[nn.Module, int], Runs]]] = {
     "rows": ("16 rows of 512", rows),
-    "compiled": ("the same, blocks compiled", functools.partial(rows, compiled=True)),
+    "compiled": ("the same, blocks compiled", compiled),
     "document": ("one document of 8,192", document),
     "prompt": ("8 rows that share 1,024, and 128 each", prompt),
     "packed": ("32 documents of 512", packed),
