@@ -74,7 +74,7 @@ def rows(model: nn.Module, scale: int) -> Runs:
 def compiled(model: nn.Module, scale: int) -> Runs:
     """The peers call torch's checkpoint themselves, to be sure that they are compiled.
 
-    The ``kernels`` package sets a variable in each attention, and dynamo then leaves transformers' checkpoint uncompiled.
+    The ``kernels`` package sets a variable in attention, so dynamo leaves transformers' checkpoint uncompiled.
     """
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
