@@ -18,8 +18,11 @@ from lit_chunkce.check.conditions import NoRandomDraws, add_rounding_noise
 from lit_chunkce.check.reference import PlainLoss, Terms
 from lit_chunkce.check.report import Comparison
 from lit_chunkce.check.rows import Rows, Sample
+from lit_chunkce.documents import Documents
 from lit_chunkce.model.copy import copy_module
 from lit_chunkce.model.trial import trial
+from lit_chunkce.packing.plan import Plan
+from lit_chunkce.packing.running import Step, running
 
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 1e-3, torch.float64: 1e-4}
 _LOSS = ""  # the loss's key, beside the parameters' names
@@ -105,7 +108,7 @@ class Sides:
             values, factor = Values(), 1.0
             with contextlib.suppress(CannotCompare) if way is not alone else contextlib.nullcontext():
                 for sample, share in way:
-                    with self._plain_call(plain, sample) as terms:
+                    with _naming_documents(rows, sample), self._plain_call(plain, sample) as terms:
                         if terms.has_further_heads and sample.inputs is rows.inputs and rows.is_packed:
                             raise CannotCompare("a further head's targets may lie in the next document")
                         factor = terms.factor
@@ -156,6 +159,17 @@ class Sides:
             if (gradient := parameter.grad) is not None:
                 gradient = gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32)) * (share / scale)
                 values[name], parameter.grad = gradient.add_(values.get(name, 0)), None
+
+
+def _naming_documents(rows: Rows, sample: Sample) -> contextlib.AbstractContextManager[object]:
+    """For an extra loss over the packed rows as given, ``document_attention`` has to learn where documents start."""
+    if sample.inputs is not rows.inputs or not rows.is_packed:
+        return contextlib.nullcontext()
+    cuts = [{0} for _ in range(rows.shape[0])]
+    for row, start, length in rows.until_last_target():
+        cuts[row] |= {start, start + length}
+    lengths = [[end - start for start, end in itertools.pairwise(sorted(row))] for row in cuts]
+    return running(Step(Plan(), Documents.of_lengths(lengths, rows.shape[1], rows.device), None, is_trial=False))
 
 
 def _distances(one: Values, other: Values) -> dict[str, float]:

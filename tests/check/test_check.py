@@ -135,6 +135,21 @@ def test_kinds_of_module(make, max_tokens):
     assert ("was cut" in str(report)) == bool(max_tokens)
 
 
+@pytest.mark.parametrize("is_packed_right", [True, False])
+def test_a_routers_loss_around_document_attention_without_positions(is_packed_right):
+    class Routed(lc.ChunkedLMModule):
+        def __init__(self):
+            super().__init__(document_isolation="auto" if is_packed_right else "model")
+            self.embed, self.lm_head = nn.Embedding(toys.VOCAB, 8), nn.Linear(8, toys.VOCAB)
+
+        def hidden_states(self, batch):
+            x = self.embed(batch["input_ids"])[:, None]
+            hidden = lc.document_attention(x, x, x if is_packed_right else x.cumsum(2))[:, 0]
+            return hidden, {"router": hidden.softmax(-1).mean((0, 1)).square().sum()}
+
+    assert check_module(Routed(), packed([3, 11, 4], [12, 6])).passed == is_packed_right
+
+
 def test_an_encoder_and_a_decoder():
     config = transformers.T5Config(
         vocab_size=toys.VOCAB, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0
