@@ -9,7 +9,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,8 @@ class Setup:
     sharded: bool = False
     make_batch: Callable[[int, int], object] | None = None
     sequence_parallel: int = 1
+    # Whether the model's rows can be split. ``replace`` passes this on, so a search proves it once.
+    verdicts: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "documents", "accumulate_grad_batches", "data_parallel", "sequence_parallel"):
@@ -170,7 +172,8 @@ def _prepared(copy: nn.Module, setup: Setup) -> tuple[Any, bool]:
     if setup.sequence_parallel > 1:
         if not splits_rows(copy):
             raise ValueError(f"{type(copy).__name__} has no chunked head, so sequence_parallel could split no rows.")
-        split_rows(copy, Ranks(setup.sequence_parallel))  # the first rank has the longest slice
+        # As the first rank, which has the longest slice.
+        split_rows(copy, Ranks(setup.sequence_parallel, verdicts=setup.verdicts))
     return copy, is_plain
 
 

@@ -187,8 +187,7 @@ class _Groups:
         for unit in units:
             shard_by_block(unit, everyone)
         if self.hosts is None:
-            is_gloo = dist.get_backend() == "gloo"
-            self.hosts = dist.group.WORLD if is_gloo else dist.new_group(backend="gloo", timeout=self.timeout)
+            self.hosts = dist.new_group(backend="gloo", timeout=self.timeout)
         rows, across = mesh["tensor_parallel"], mesh["data_parallel"].get_group()
         ranks = Ranks(self.size, rows.get_local_rank(), rows.get_group(), across, self.hosts)
         split_rows(module, ranks if self.size > 1 else None)

@@ -159,8 +159,8 @@ class ProfilerProbe(Probe):
         for nanoseconds, address, size in self._profiler.events():
             marked = size == _MARKER_BYTES and any(address == own for own, _ in self._marks)
             if size > 0 and not marked:
+                level += size - self._newer.get(address, 0)  # an unseen thread, such as gloo's, freed that block
                 self._newer[address] = size
-                level += size
             else:
                 level -= self._newer.pop(address, 0)
             if spans:

@@ -86,6 +86,8 @@ def _slice_of(call: Packed, batch: Batch, inputs: Inputs, task: ModelTask, ranks
     except ValueError as error:
         problem = _cannot_split(call, str(error).rstrip("."))
     known, key = _verdicts.setdefault(call.owner, {}), _situation(call, inputs)
+    if ranks.verdicts is not None:
+        known, key = ranks.verdicts, call.name
     is_new = ranks.settle(batch, problem, key not in known)
     assert documents is not None
     inputs = inputs if across else with_restarts(inputs, batch)

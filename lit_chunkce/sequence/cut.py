@@ -117,7 +117,11 @@ class Cut:
         if self.group is None:  # the row stays whole, or its memory is being estimated
             return sent.clone() if len(sizes) == 1 else sent.new_empty(sum(sizes), *sent.shape[1:])
         received = sent.new_empty(sum(sizes), *sent.shape[1:])
-        dist.all_to_all_single(received, sent, sizes, sent_sizes, self.group)
+        # gloo's thread lets go of its tensors some time after the call, which would free them late. It gets aliases.
+        lent = [x.new_empty(0).set_(x) if x.is_cpu else x for x in (received, sent)]
+        dist.all_to_all_single(lent[0], lent[1], sizes, sent_sizes, self.group)
+        for alias in lent if sent.is_cpu else ():
+            alias.set_()
         return received
 
 

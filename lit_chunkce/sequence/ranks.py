@@ -30,6 +30,7 @@ class Ranks:
         group: Those ranks.
         across: One rank of each group, this one included. They have different batches.
         hosts: All ranks over gloo, so that comparing batches is no wait for the device.
+        verdicts: For estimates, whose copies of one model are judged once, and not each by itself.
     """
 
     size: int
@@ -37,6 +38,7 @@ class Ranks:
     group: "ProcessGroup | None" = None
     across: "ProcessGroup | None" = None
     hosts: "ProcessGroup | None" = None
+    verdicts: dict[object, Any] | None = None
 
     def settle(self, batch: Batch, problem: str, is_new: bool) -> bool:
         """Whether the call is new to any rank. All raise if one has a ``problem``, so that none is left waiting."""
