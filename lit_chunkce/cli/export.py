@@ -35,8 +35,9 @@ def main(arguments: list[str]) -> None:
 
     if settings.get("model") is None and (named := saved_model(checkpoint)) is not None:
         logits = checkpoint.get(IDENTITY_KEY, {}).get("logits", {})
-        module: LightningModule = lit_chunkce.ChunkedLMModule(build(named))
-        module.configure_chunked_loss(logit_scale=logits.get("logit_scale", 1.0), softcap=logits.get("softcap"))
+        module: LightningModule = lit_chunkce.ChunkedLMModule(
+            build(named), logit_scale=logits.get("logit_scale", 1.0), softcap=logits.get("softcap")
+        )
     else:
         module = config.build_module()
         module.configure_model()

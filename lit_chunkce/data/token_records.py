@@ -64,8 +64,8 @@ def _refuse_unread(keys: Mapping[str, Any], length: int, has_labels: bool) -> No
     """Other programs' names for which tokens are scored, and for where documents start."""
     is_masked = has_labels or not keys.keys().isdisjoint(MASKS)
     for name in sorted(keys.keys() - set(_READ)):
-        value = from_json(keys[name]) if _PER_TOKEN.fullmatch(name) else None
-        is_per_token = (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) == length
+        value: Any = from_json(keys[name]) if _PER_TOKEN.fullmatch(name) else None
+        is_per_token = (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(value) == length
         # Beside labels or a mask, a prompt's length only says the same again.
         if is_per_token or (_BOUNDARY.fullmatch(name) and (not is_masked or re.match(r"seq|doc|\w*boundaries", name))):
             cause = "say which tokens are scored with 'labels' or 'loss_mask', and where documents end with"

@@ -95,6 +95,19 @@ def test_data_that_cannot_be_found_again_gets_a_whole_pass(before, after, reason
         assert sorted(fit(after(), "a.ckpt")[0]) == list(range(18))
 
 
+def test_an_iterator_loses_no_row(monkeypatch):
+    def batches(size):
+        yield from DataLoader(ROWS, size)
+
+    first, _ = fit(batches(2), save="a.ckpt", steps=3)
+    assert first + fit(batches(2), "a.ckpt")[0] == list(range(18))
+    with pytest.warns(UserWarning, match="whole new pass"):
+        assert fit(batches(3), "a.ckpt")[0] == list(range(18))
+    monkeypatch.setattr("lit_chunkce.lightning.resuming.trackers._MOST_PUT_BACK", 2)
+    with pytest.raises(ValueError, match="cannot start again"):
+        fit(batches(3), "a.ckpt")
+
+
 def test_several_loaders_go_on_where_they_were():
     class Both(ChunkedLMModule):
         def on_before_batch_transfer(self, batch, _):

@@ -25,6 +25,7 @@ from lit_chunkce.lightning.resuming.resume_point import Position
 from lit_chunkce.model.random_state import RandomState, capture_random_state, restore_random_state
 
 _CPU = torch.device("cpu")
+_MOST_PUT_BACK = 1000  # batches
 
 
 class CannotSeekError(Exception):
@@ -41,6 +42,8 @@ class Tracker:
         self._batches: Iterator[Any] = iter(())
         self._now, self._kept = Position(), Position()  # the second is what a checkpoint would get
         self._is_sought = self._is_rebatching = False
+        # A generator cannot start again. So what was read from it, and not trained on, is kept for its next opening.
+        self._is_one_shot, self._put_back = isinstance(loader, Iterator), list[Any]()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -107,13 +110,15 @@ class Tracker:
 
     def _open(self) -> Iterator[Any]:
         self._now.random_states.append(self._random_state())
-        return iter(self.loader)  # type: ignore[no-any-return]
+        return chain(self._put_back, self.loader) if self._is_one_shot else iter(self.loader)
 
     def _fetch(self) -> Any:
         now = self._now
         if len(now.random_states) == 1:
             now.random_states.append(self._random_state())
         batch = next(self._batches)
+        if self._is_one_shot:
+            self._put_back = [batch] if now.batches == 0 and reads_ahead(self._trainer) else []
         if self._is_rebatching:
             now.extra_rows += self.loader.batch_size
             now.row_count += self.loader.batch_size
@@ -131,10 +136,20 @@ class Tracker:
                 worker_init_fn=loader.worker_init_fn, multiprocessing_context=loader.multiprocessing_context,
                 generator=loader.generator,
             )  # fmt: skip
+        if self._is_one_shot:
+            source, self._put_back = chain(self._put_back, loader), []
         self._batches, checksum = self._replay(source, position), 0
         for _ in range(position.batches):
             batch = next(self._batches, None)
             checksum = _checksum(loader.collate_fn(batch) if self._is_rebatching and batch else batch, checksum)
+            if self._is_one_shot and batch is not None and position.batches <= _MOST_PUT_BACK:
+                self._put_back.append(batch)
+        if checksum != position.checksum and self._is_one_shot and position.batches > _MOST_PUT_BACK:
+            raise ValueError(
+                "The training data is an iterator that gives other batches than in the checkpoint's run, and it cannot "
+                "start again, so rows would be lost. Give the same batches, or a DataLoader. If the iterator is "
+                "random, or goes on from the right place by itself, set exact_resume=False."
+            )
         if checksum != position.checksum:
             raise CannotSeekError("its batches are other ones when they are read again")
         if not self._is_rebatching:
