@@ -202,10 +202,9 @@ def _number(value: float) -> float | str:
 
 
 def _described(record: dict[str, Any]) -> str:
-    """``repr`` keeps the user's text on its line, and its control characters from the terminal."""
+    """It quotes no record, since loggers upload the console. ``repr`` keeps a source's name on its line."""
     names = ("source", "file", "line", "row", "record", "document", "index")
     known = [name for name in names if name in record]
     known += [] if "source" in record else ["rank", "epoch", "batch", "batch_row"]
     place = ", ".join(f"{name.replace('_', ' ')} {record[name]!r}" for name in known)
-    start = record.get("text", record["first_tokens"])
-    return f"{place}: loss {float(record['loss']):.3g} on {record['targets']:,} targets, starting {start!r}"
+    return f"{place}: loss {float(record['loss']):.3g} on {record['targets']:,} targets"
