@@ -22,7 +22,8 @@ class Plan:
     Attributes:
         masks: transformers' masks are replaced, so that attention runs inside each document.
         split: Each document becomes a row of its own, inside a transformers model's "body" or until the "heads".
-        sharing: Which of those rows share a call: "padded" ones, only those of "equal" length, or "none".
+        sharing: Which of those rows share a call: "padded" ones; ones "extended" by tokens that no mask hides, since a
+            causal model may expect its padding on the left; only those of "equal" length; or "none".
         named_only: The forward takes any keyword, but fails on positions or a mask that it does not name.
         counts_from_zero: Given no ``position_ids``, the model uses 0, 1, 2, ... RoBERTa does not.
         head_calls: How often a forward calls a head, in eval mode and in train mode.
@@ -36,7 +37,7 @@ class Plan:
 
     masks: bool = False
     split: Literal["body", "heads"] | None = None
-    sharing: Literal["padded", "equal", "none"] = "none"
+    sharing: Literal["padded", "extended", "equal", "none"] = "none"
     named_only: bool = False
     counts_from_zero: bool = True
     head_calls: tuple[int, int] = (1, 1)

@@ -150,17 +150,18 @@ class _Proof:
         crossings = filter(_matters, self._follow(plan, by_rows=True)[0])
         if self._on_any_rank([f for f in crossings if f.kind == "mixes" or not self._is_transformers_own(f)]):
             return "none"
-        # Such a model generates text token by token, and transformers pads its batches. So it never looks ahead.
+        # Such a model generates text token by token, so more tokens at a row's end change nothing before them.
         base: Any = self.call.base
         is_decoder = bool(self.call.bodies) and base.can_generate() and getattr(base.config, "is_decoder", True)
-        if self._on_any_rank(not (is_decoder and all(map(self._is_transformers_own, beyond_places)))):
+        is_causal = is_decoder and all(map(self._is_transformers_own, beyond_places))
+        if self._on_any_rank(not is_causal or any(map(_chooses_by_length, beyond_places))):
             return "equal"
         # Values prove nothing, but they can show an exception: CPM-Ant reads its whole prompt both ways.
-        padded, alone = (
-            self._attempt(Survey, self.samples, replace(plan, sharing=way), False, lengths=[SHORT, 4])[0]
-            for way in ("padded", "equal")
+        extended, alone = (
+            self._attempt(Survey, self.samples, replace(plan, sharing=way), False, lengths=[3 * SHORT, 4])[0]
+            for way in ("extended", "equal")
         )
-        return "equal" if self._on_any_rank(not (padded and alone and padded.computes_as(alone))) else "padded"
+        return "equal" if self._on_any_rank(not (extended and alone and extended.computes_as(alone))) else "extended"
 
     def _is_transformers_own(self, finding: Finding) -> bool:
         """A stock model's kernels from other packages cannot be followed, and count as its own."""
@@ -208,6 +209,11 @@ class _Proof:
 
     def _on_any_rank(self, value: object) -> bool:
         return bool(most_on_any_rank(self.call.model, bool(value), self.samples.real.device))
+
+
+def _chooses_by_length(finding: Finding) -> bool:
+    """Sparse attention may pick other keys for the same tokens in a longer row."""
+    return finding.kind == "length" and finding.what in ("a comparison", "topk")
 
 
 def _matters(finding: Finding) -> bool:

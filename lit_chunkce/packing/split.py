@@ -82,7 +82,7 @@ class Groups:
         for span in sorted(self.documents.real, key=lambda span: -span.length):
             group = self.groups[-1] if self.groups and plan.sharing != "none" else []
             wasted += group[0].length - span.length if group else 0
-            if not group or wasted > (64 + len(group) * group[0].length // 8 if plan.sharing == "padded" else 0):
+            if not group or wasted > (64 + len(group) * group[0].length // 8 if plan.sharing != "equal" else 0):
                 self.groups.append(group := [])
                 wasted = 0
             group.append(span)
@@ -130,7 +130,8 @@ class Groups:
                     f"{tuple(value.shape)} cannot be split among them. Give it one document a row (packing=False)."
                 )
         if "attention_mask" in required or (takes_mask and layout.has_padding):
-            regrouped["attention_mask"] = layout.attention_mask()
+            mask = layout.attention_mask()
+            regrouped["attention_mask"] = torch.ones_like(mask) if self.plan.sharing == "extended" else mask
         self.observer.group_starts(regrouped, layout.shape)
         return regrouped
 

@@ -69,7 +69,7 @@ def test_a_spike_between_logged_steps_names_the_file_and_the_line(options):
         assert (record["source"], Path(record["file"]).name, record["line"]) == ("web", "two.jsonl", 43)
         assert record["text"] == BAD[:24]
     assert "two.jsonl', line 43" in messages[-1]
-    assert "\x1b" not in messages[-1]
+    assert BAD[1:6] not in messages[-1]
 
 
 def test_records_text_files_and_shards_are_named_from_a_cache_too():

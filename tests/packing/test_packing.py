@@ -414,7 +414,7 @@ def test_a_whole_run_on_packed_files_equals_one_on_padded_rows(tmp_path):
     ("model_type", "class_name", "verdict"),
     [("deepseek_v3", "DeepseekV3ForCausalLM", "in place"), ("bert", "BertForMaskedLM", "in place"),
      ("roberta", "RobertaForCausalLM", "apart"), ("bart", "BartForConditionalGeneration", "refused"),
-     ("cpmant", "CpmAntForCausalLM", "apart")],
+     ("cpmant", "CpmAntForCausalLM", "apart"), ("kolibri1_1", "Kolibri1_1ForCausalLM", "apart")],
 )  # fmt: skip
 def test_a_sample_of_the_sweep(model_type, class_name, verdict):
     assert packed_architectures.check(model_type, class_name, chunked=True)[0] == verdict
