@@ -62,7 +62,7 @@ from lit_chunkce.scoring.objectives import (
 if TYPE_CHECKING:
     from lit_chunkce.data import PythonTextDataModule, TextDataModule
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GPT",

@@ -119,6 +119,14 @@ def test_a_chunked_model_keeps_packed_documents_apart_by_itself(make):
     assert_close(lc.chunk_head(model)(IDS, labels=IDS, **WAYS["numbered mask"][0]).loss, expected)
 
 
+def test_left_padding_does_not_count_in_learned_positions():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=VOCAB, n_embd=8, n_layer=1, n_head=1, initializer_range=0.5)).eval()
+    marks, spans = WAYS["left padding"]
+    assert_close(lc.ChunkedLMModule(model).chunked_loss({"input_ids": IDS, **marks}).loss, alone(model, spans).mean())
+
+
 def test_a_chunked_model_scores_padded_rows_as_it_did_before():
     model, (marks, _) = toys.tiny_llama(), WAYS["left padding"]
     expected = model(IDS, labels=IDS, **marks).loss

@@ -92,8 +92,12 @@ def _prepared_batch(call: Packed, batch: Batch, isolation: Isolation) -> tuple[P
 
 
 def _is_packed_for(call: PackedModel, batch: Batch) -> bool:
-    """A forward that takes a mask deals with left padding itself."""
-    if batch.marks_documents or not call.takes_mask:
+    """A forward that takes a mask hides left padding itself, but GPT-2's and others still count it in positions."""
+    is_text = not any(
+        isinstance(value, Tensor) and value.is_floating_point() and name not in LABEL_KEYS
+        for name, value in batch.fields.items()
+    )
+    if batch.marks_documents or not call.takes_mask or (is_text and "position_ids" in call.parameters):
         return batch.needs_isolation
     return batch.documents is not None and batch.documents.shares_rows
 

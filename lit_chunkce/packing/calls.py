@@ -80,7 +80,7 @@ class PackedModel:
         if "use_cache" in self.parameters:
             inputs.setdefault("use_cache", False)
         lacks_positions = "position_ids" in self.parameters and inputs.get("position_ids") is None
-        if lacks_positions and (documents.shares_rows or not takes_mask):
+        if lacks_positions and (documents.shares_rows or documents.has_left_padding or not takes_mask):
             if any(str(name).endswith("grid_thw") and value is not None for name, value in inputs.items()):
                 raise ValueError(f"Packed rows with images need position_ids for {self.name}, which places each patch.")
             inputs["position_ids"] = documents.position_ids()
