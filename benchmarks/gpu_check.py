@@ -35,6 +35,7 @@ LIMITS = {
     "gemma_3_1b": 100,
     "long_row": 45,
     "plan": 90,
+    "two_cards": 90,
     "whole_step": 60,
     "tests": 180,
     "other_heads": 60,

@@ -9,14 +9,17 @@ import gc
 import importlib.metadata
 import itertools
 import logging
+import os
 import statistics
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import lightning
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch.testing import assert_close
 
@@ -177,6 +180,64 @@ def plan(scale: Scale) -> None:
     assert worst <= 0.1, "The estimate is off by more than a tenth."
 
 
+def two_cards(scale: Scale) -> None:
+    """One row split over two cards, against the same row on one."""
+    if is_standin := scale.shrink > 1:
+        importlib.import_module("tests.standin_cuda").machine.device_count = 2
+    if torch.cuda.device_count() < 2:
+        say("Skipped: this machine has one card.")
+        return
+    with tempfile.TemporaryDirectory() as folder:  # a spawned process would lack the stand-in
+        method = "fork" if is_standin else "spawn"
+        torch.multiprocessing.start_processes(one_of_two_cards, (scale, folder), nprocs=2, start_method=method)
+
+
+def one_of_two_cards(rank: int, scale: Scale, folder: str) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(TORCHELASTIC_RUN_ID="gpu_check")  # so that Lightning starts no processes of its own
+    logging.disable(logging.INFO)
+    torch.cuda.set_device(rank)
+    backend = dist.Backend.default_device_backend_map["cuda"]
+    dist.init_process_group(backend, f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    tokens, results = 32768 // scale.shrink + 1, []
+    if rank == 0:
+        say(f"Forward and backward of a Llama of 4 layers with chunk_backbone, on a packed row of {tokens} tokens")
+        print(table(["Cards", "Loss", "Peak MiB a card", "Seconds"], []), flush=True)
+    for size in (1, 2):
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            module = lc.ChunkedLMModule(llama_1b(scale), chunk_backbone=True)
+        batch = {name: values.cuda() for name, values in packed_row(tokens, module.model.config.vocab_size, 3).items()}
+        if size > 1:
+            fabric = lightning.Fabric(accelerator="cuda", devices=2, strategy=lc.FabricSequenceParallelStrategy(size))
+            fabric.launch()
+            fabric.setup_module(module)
+        for _ in range(2):  # the first call examines the model
+            module.zero_grad()
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            start = time.perf_counter()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = module.chunked_loss(batch).loss
+            loss.backward()
+            torch.cuda.synchronize()
+        seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() / MIB
+        if rank == 0:
+            print(f"| {size} | {loss.item():.4f} | {peak:,.1f} | {seconds:.2f} |", flush=True)
+        gradients = [weight.grad.full_tensor() if size > 1 else weight.grad for weight in module.parameters()]
+        results.append((loss.item(), [gradient.cpu() for gradient in gradients]))
+        del module, gradients, loss
+        gc.collect()
+    (expected_loss, expected), (found_loss, found) = results
+    error = max(float((ours - one).norm() / one.norm()) for ours, one in zip(found, expected, strict=True))
+    if rank == 0:
+        say(f"\nUnder bf16-mixed, the gradients differ by at most {error:.1e} of their norm.")
+    dist.destroy_process_group()
+    assert_close(found_loss, expected_loss, rtol=2**-7, atol=0)
+    assert error < 0.05, "The gradients differ by more than rounding to bfloat16 explains."
+
+
 def whole_step(scale: Scale) -> None:
     tokens = 16384 // scale.shrink
     batch = {name: values.cuda() for name, values in packed_row(tokens, LLAMA_3_VOCAB // scale.shrink, 13).items()}
@@ -218,7 +279,8 @@ def other_objectives(scale: Scale) -> None:
     hidden, weight, labels = make_inputs(scale.case(4096, 2048, LLAMA_3_VOCAB), "cuda")
     for name in ("distillation", "policy", "top", "soft"):
         say(f"{name}: N={len(hidden)}, D={hidden.shape[1]}, V={len(weight)}")
-        say(report(beyond_loss.CASES[name](hidden, weight, labels), hidden.nbytes + weight.nbytes, scale.rounds, "cuda"))
+        runs = beyond_loss.CASES[name](hidden, weight, labels)
+        say(report(runs, hidden.nbytes + weight.nbytes, scale.rounds, "cuda"))
 
 
 def reduce_overhead(scale: Scale) -> None:

@@ -1,6 +1,6 @@
 """What a token costs a rank under sequence parallelism, and the longest row of an 8B model.
 
-python -m benchmarks.sequence_parallel memory [--tokens 8192 16384] [--ranks 1 2 4] [--key-value-heads 1]
+python -m benchmarks.sequence_parallel memory [--tokens 16384 32768] [--ranks 1 2 4] [--key-value-heads 1]
 python -m benchmarks.sequence_parallel llama_3_8b
 
 ``memory`` trains the reference Llama of ``benchmarks.long_context`` with four heads and ``chunk_backbone``, on CPU
@@ -31,6 +31,7 @@ from lit_chunkce.estimate.search import FIRST_LENGTH, longest_context, make_trac
 from lit_chunkce.estimate.trace import Setup, trace_step
 
 DOCUMENT = 512
+SETTINGS = [("bf16-mixed", True), ("bf16-mixed", {"offload": True}), ("bf16-true", {"offload": True})]
 
 
 def reference_module(key_value_heads: int, layers: int = 8) -> lc.ChunkedLMModule:
@@ -98,20 +99,19 @@ def llama_3_8b(memory_mib: float) -> None:
     print(table(["Precision", "chunk_backbone", "Tokens", "GiB on the host, a card", "The peak"], []), flush=True)
     eight = Setup(sequence_parallel=8, chunk_backbone=False)
     tracer = make_tracer(module, eight, FIRST_LENGTH)
-    for precision in ("bf16-mixed", "bf16-true"):
-        for backbone in (True, {"offload": True}):
-            setup = replace(eight, precision=precision, chunk_backbone=backbone)
-            tokens, _ = longest_context(functools.partial(tracer, setup=setup), memory_mib, 2**24, start=2**19)
-            trace = trace_step(module, tokens, setup)
-            parts = zip(("weights", "gradients", "optimizer", "activations", "other"), trace.parts, strict=True)
-            peak = f"{trace.phase} of {trace.module}: " + ", ".join(f"{name} {mib / 1024:.1f}" for name, mib in parts)
-            print(f"| {precision} | {backbone} | {tokens:,} | {trace.host_mib / 1024:.0f} | {peak} |", flush=True)
+    for precision, backbone in SETTINGS:
+        setup = replace(eight, precision=precision, chunk_backbone=backbone)
+        tokens, _ = longest_context(functools.partial(tracer, setup=setup), memory_mib, 2**24, start=2**20)
+        trace = trace_step(module, tokens, setup)
+        parts = zip(("weights", "gradients", "optimizer", "activations", "other"), trace.parts, strict=True)
+        peak = f"{trace.phase} of {trace.module}: " + ", ".join(f"{name} {mib / 1024:.1f}" for name, mib in parts)
+        print(f"| {precision} | {backbone} | {tokens:,} | {trace.host_mib / 1024:.0f} | {peak} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["memory", "llama_3_8b"])
-    parser.add_argument("--tokens", type=int, nargs="+", default=[8192, 16384], help="at least two lengths")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[16384, 32768], help="at least two lengths")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--key-value-heads", type=int, default=1)
     parser.add_argument("--memory", type=float, default=80e9 / MIB, help="of a card, in MiB")
