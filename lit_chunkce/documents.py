@@ -208,11 +208,11 @@ def _offsets(name: str, value: Any, tokens: Tensor) -> Tensor | None:
     if isinstance(value, (list, tuple)) and value and not isinstance(value[0], int):
         rows = [torch.as_tensor(row).reshape(-1) for row in value]
         value = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
-    value = torch.as_tensor(value).to(tokens.device, non_blocking=True).long().clamp(min=0)  # padded with 0 or -1
+    numbers = torch.as_tensor(value).to(tokens.device, non_blocking=True).long().clamp(min=0)  # padded with 0 or -1
     if name in OFFSET_KEYS:
-        return value.cummax(-1).values
+        return numbers.cummax(-1).values
     # One length a row marks no documents, and may be the length of anything.
-    return None if value.numel() <= tokens[..., 0].numel() else value.cumsum(-1)
+    return None if numbers.numel() <= tokens[..., 0].numel() else numbers.cumsum(-1)
 
 
 def _from_offsets(

@@ -11,12 +11,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric import strategies as fabric_strategies
-from lightning.fabric.plugins.collectives.torch_collective import default_pg_timeout
+from lightning.fabric.strategies.model_parallel import ModelParallelStrategy as FabricModelParallelStrategy
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -91,7 +91,7 @@ class SequenceParallelStrategy(ModelParallelStrategy):
         super().teardown()
 
 
-class FabricSequenceParallelStrategy(fabric_strategies.ModelParallelStrategy):
+class FabricSequenceParallelStrategy(FabricModelParallelStrategy):
     """``SequenceParallelStrategy`` for Fabric. Rows are split in each call with labels of a model that was set up.
 
     Without a ``ChunkedLMHook``, it gives each model ``chunk_head`` itself.

@@ -46,7 +46,7 @@ class KnownLabels(NamedTuple):
     loss is NaN.
     """
 
-    count: int  # at most this many tokens count
+    counted: int  # at most this many tokens count
     largest: int  # no label is above this
 
 

@@ -104,7 +104,7 @@ def _attend_here(
     attended: Tensor = attend_within_documents(
         q, k, v, lengths, window=window, scale=scale, dropout=dropout, key_lengths=keys
     )
-    return attended.unflatten(0, (rows, length)).transpose(1, 2)
+    return torch.unflatten(attended, 0, (rows, length)).transpose(1, 2)
 
 
 def _attend_whole_rows(

@@ -63,7 +63,7 @@ def sliced_call(
     call = PackedModel(model, chunked)
     given = {name: value for name, value in kwargs.items() if name not in (*LABEL_KEYS, batch.label_key)}
     plan, documents, inputs, batch, task = _slice_of(call, batch, as_inputs(args, given), task, ranks, attend_across)
-    inputs |= batch.label_arguments
+    inputs |= as_inputs((), batch.label_arguments)
     with call.applying(plan, documents, inputs):
         yield task.with_batch(batch, chunked.info.last_pass is None), *as_arguments(inputs)
 
@@ -205,7 +205,7 @@ def _cut_targets(batch: Batch, task: ModelTask, cut: Cut, alignment: Alignment) 
         return cut.part(carried(alignment.to_hidden, values.to(batch.labels.device), batch.labels.shape))
 
     labels, data = cut.part(alignment.to_hidden(batch.labels.long(), batch.ignore_index)), task.data
-    known = batch.known and batch.known._replace(count=min(batch.known.count, labels.numel()))
+    known = batch.known and batch.known._replace(counted=min(batch.known.counted, labels.numel()))
     own = replace(
         batch, labels=labels, needs_shift=False, label_key="shift_labels", weights=part(batch.weights), known=known,
         looks_shifted=False,
@@ -222,8 +222,8 @@ def _join(
     """The whole batch's output and extra losses. The model's other outputs are only a slice's, and are left out."""
     stats = TokenStats(**{name: cut.whole(field) for name, field in present_fields(output.stats).items()})
     if request.mode in NO_LOSS:
-        found = {name: cut.whole(output[name]) for name in ("logprobs", "entropy", "indices") if name in output}
-        result = Result(found.pop("logprobs"), stats.mask.sum(), stats)._replace(**found)
+        entropy, indices = (cut.whole(output[name]) if name in output else None for name in ("entropy", "indices"))
+        result = Result(cut.whole(output["logprobs"]), stats.mask.sum(), stats, entropy=entropy, indices=indices)
         whole = output_of(result, alignment, request, None, None)
     else:
         loss, total = output.loss, cut.sum(output.total_weight)

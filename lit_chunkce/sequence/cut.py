@@ -111,14 +111,14 @@ class Cut:
 
     def _to_tokens(self, x: Tensor) -> Tensor:
         received = self._all_to_all(x.transpose(0, 1).contiguous(), self.widths, [self.width] * len(self.widths))
-        return received.unflatten(0, (-1, self.width)).permute(2, 1, 0, 3, 4).contiguous().flatten(2, 3)
+        return torch.unflatten(received, 0, (-1, self.width)).permute(2, 1, 0, 3, 4).contiguous().flatten(2, 3)
 
     def _all_to_all(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> Tensor:
         if self.group is None:  # the row stays whole, or its memory is being estimated
             return sent.clone() if len(sizes) == 1 else sent.new_empty(sum(sizes), *sent.shape[1:])
         received = sent.new_empty(sum(sizes), *sent.shape[1:])
         # gloo's thread lets go of its tensors some time after the call, which would free them late. It gets aliases.
-        lent = [x.new_empty(0).set_(x) if x.is_cpu else x for x in (received, sent)]
+        lent: list[Any] = [x.new_empty(0).set_(x) if x.is_cpu else x for x in (received, sent)]  # type: ignore[call-overload]
         dist.all_to_all_single(lent[0], lent[1], sizes, sent_sizes, self.group)
         for alias in lent if sent.is_cpu else ():
             alias.set_()
@@ -140,7 +140,7 @@ class _View:
     """A module whose attributes are read through ``change``."""
 
     def __init__(self, module: nn.Module, change: Callable[[str, Any], Any]) -> None:
-        self._read = lambda name: change(name, getattr(module, name))
+        self._read: Callable[[str], Any] = lambda name: change(name, getattr(module, name))
 
     def __getattr__(self, name: str) -> Any:
         return self._read(name)

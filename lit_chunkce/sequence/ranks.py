@@ -61,5 +61,5 @@ def _checksum(batch: Batch) -> int:
     for name in ("input_ids", "attention_mask", "position_ids", "labels", "shift_labels", "token_weights"):
         value = (batch.values or {}).get(name)
         if isinstance(value, torch.Tensor) and value.is_cpu and value.numel():
-            checksum = zlib.crc32(value.detach().contiguous().view(-1).view(torch.uint8).numpy(), checksum)
+            checksum = zlib.crc32(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
     return checksum

@@ -46,7 +46,7 @@ def gathered(model: nn.Module, is_wanted: bool) -> nn.Module:
     def whole(tensor: Any) -> Tensor:
         values = (tensor.full_tensor() if is_dtensor(tensor) else tensor).detach()
         values = values.to("cpu" if is_wanted else "meta", copy=True)
-        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values  # type: ignore[no-any-return]
+        return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
 
     for part in model.modules():
         if isinstance(part, FSDPModule):  # the root stays gathered after a validation

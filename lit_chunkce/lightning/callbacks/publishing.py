@@ -83,7 +83,8 @@ def checksum_of(trainer: Trainer, so_far: Checksum, batch: Any) -> Checksum:
 
 
 def _tensor_axis(trainer: Trainer) -> "DeviceMesh | None":
-    axis = trainer.strategy.device_mesh["tensor_parallel"] if data_parallel_group(trainer) is not None else None
+    strategy: Any = trainer.strategy
+    axis = strategy.device_mesh["tensor_parallel"] if data_parallel_group(trainer) is not None else None
     return None if axis is None or axis.size() == 1 else axis
 
 

@@ -102,16 +102,16 @@ def _comparison(name: str) -> Callable[[Length, Any], Any]:
     compare = getattr(operator, name)
 
     def method(self: Length, other: Any) -> Any:
-        if not isinstance(other, (int, float)):
-            return NotImplemented
         value, observer = without_lengths(other, []), self.observer
+        if not isinstance(value, (int, float)):
+            return NotImplemented
         outcome = compare(self.value, value)
         if self.role == "count":  # an expert that got no tokens is skipped
             is_settled = other.role == "count" and name in ("eq", "ne") if is_length(other) else value == 0
         elif self.role == "other" or is_length(other):
             is_settled = value == self.value and is_length(other) and self.role == other.role == "size"
         else:
-            is_same_size = value == self.value and observer.is_token_size(value)
+            is_same_size = value == self.value and observer.is_token_size(self.value)
             least = observer.shortest * (1 if self.value % observer.tokens else self.value // observer.tokens)
             is_settled = is_same_size or (value <= least and compare(least, value) == outcome)
         return outcome if is_settled else observer.branch(outcome)
