@@ -322,7 +322,8 @@ def test_two_processes_write_a_sharded_checkpoint_that_exports(in_process):
     )
     data.setup("fit")
     text = "def f(x):\n    return 1234"
-    assert transformers.AutoTokenizer.from_pretrained("exported")(text).input_ids == data.tokenizer.encode(text).ids
+    as_trained = [data.tokenizer.token_to_id("<|endoftext|>"), *data.tokenizer.encode(text).ids]
+    assert transformers.AutoTokenizer.from_pretrained("exported")(text).input_ids == as_trained
     (found,) = toys.trainer(limit_val_batches=8).validate(ChunkedLMModule(model), data, verbose=False)
     assert found["val/loss"] == pytest.approx(column(run, "val/loss")[3], rel=1e-5)
 

@@ -39,6 +39,17 @@ def test_a_config_that_keeps_attention_is_planned_with_it(tmp_path, capsys, monk
     assert rows[1][1].endswith("'{keep_attention: true}'")
 
 
+def test_sequence_parallelism_is_counted(capsys, monkeypatch):
+    monkeypatch.setattr(plan, "_ROWS", {name: plan._ROWS[name] for name in ("plain logits", "+ backbone")})
+    plan.main(["--config", "sequence_parallel", "--memory", "200MiB", "--device", "cpu", "--trainer.devices", "4"])
+    output = capsys.readouterr().out
+    assert "sharded over 4 devices, each row split over 2" in output
+    module = lc.ChunkedLMModule(lc.GPT(16384, heads=4), chunk_backbone=True)
+    options = {"seq_len": rows_of(output)["+ backbone"][0], "device": "cpu", "documents": 2, "data_parallel": 2}
+    assert 190 < estimate_memory(module, sequence_parallel=2, **options).peak_mib <= 200
+    assert estimate_memory(module, sharded=True, **options).peak_mib > 300
+
+
 def test_the_flags_give_a_step_that_just_fits(tmp_path, capsys):
     arguments = finetune(tmp_path)
     plan.main([*arguments, "--memory", "2GiB"])
@@ -154,6 +165,7 @@ def test_a_model_that_cannot_be_traced():
         ("--config long_ctx --memory plenty", "a size such as 80GiB"),
         ("--config long_ctx --memory 1GiB --device tpu", "device must be one of"),
         ("--config fsdp2_tp --memory 1GiB", "tensor parallelism"),
+        ("--config sequence_parallel --memory 1GiB --trainer.devices 3", "size=2 must divide"),
         ("--config ddp --memory 1GiB --trainer.strategy deepspeed_stage_2", "cannot estimate the strategy"),
         ("--config ddp --memory 1GiB --trainer.strategy FSDPStrategy --trainer.strategy.sharding_strategy HYBRID_SHARD",
          "not HYBRID_SHARD"),

@@ -14,8 +14,8 @@ _WITHOUT_A_TOKENIZER = 16384  # for a data module of the user's own, which canno
 def size_vocabulary(settings: Namespace) -> None:
     """Put the size in ``settings``, so that the saved config and the checkpoints have it as a number."""
     model = settings.get("model.init_args.model")
-    is_gpt = isinstance(model, Namespace) and pkgutil.resolve_name(model.class_path) is GPT
-    if not is_gpt or model.get("init_args.vocab_size", 0) is not None:
+    maker = pkgutil.resolve_name(model.class_path) if isinstance(model, Namespace) else None
+    if not (isinstance(maker, type) and issubclass(maker, GPT)) or model.get("init_args.vocab_size", 0) is not None:
         return
     model.init_args.vocab_size = _WITHOUT_A_TOKENIZER
     if settings.get("data") and hasattr(pkgutil.resolve_name(settings.data.class_path), "count_vocabulary"):

@@ -190,8 +190,10 @@ class ModelCall:
         wants_logsumexp = self.conventions.takes_logsumexp and request.mode == "loss"
         request = replace(request, options=options, logsumexp=wants_logsumexp)
         targets = self._targets(labels, alignment, holds)
-        if first and own_ignore is not None and extras.known is not None:
-            if holds is not None and self.conventions.keeps_labels is None:
+        if first and own_ignore is not None:
+            # A call without known labels waits anyway, so reading this there spares the next call a wait.
+            may_read = extras.known is not None or not (options.static_shapes or seen.is_cpu)
+            if holds is not None and self.conventions.keeps_labels is None and may_read and has_values(holds):
                 self.conventions.keeps_labels = bool(holds)
             if (labels is not seen and holds is None) or (holds is not None and self.conventions.keeps_labels):
                 targets = targets._replace(known=extras.known)

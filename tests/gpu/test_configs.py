@@ -14,6 +14,7 @@ pytest.importorskip("jsonargparse")
 pytest.importorskip("lit_chunkce.data")
 
 from tests.gpu.runs import FOUR_STEPS, SMALL_GPT, lightning, logged, pretrained_flags
+from tests.gpu.two_ranks import CONFIGS
 from tests.gpu.waits import count_waits
 from tests.standin_cuda import machine
 from tests.standin_cuda.kernels import calls
@@ -131,6 +132,6 @@ def test_the_configs_for_two_devices_agree_with_the_cpu(files, tmp_path):
     command = [sys.executable, "-m", "tests.standin_cuda", "tests.gpu.two_ranks", tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stderr[-6000:]
-    for config in ("ddp", "fsdp2_tp"):
+    for config in CONFIGS:
         expected, found = (logged(Path("runs", f"{config}-{kind}", "version_0"), *TRAINING) for kind in ("cpu", "gpu"))
         assert_agrees(found, expected, "bf16-mixed")

@@ -12,13 +12,15 @@ import torch.multiprocessing
 from tests.gpu.runs import FOUR_STEPS, SMALL_GPT, lightning
 from tests.standin_cuda import machine
 
+CONFIGS = ("ddp", "fsdp2_tp", "sequence_parallel")
+
 
 def run_rank(rank, folder):
     os.chdir(folder)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHELASTIC_RUN_ID="tests", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GROUP_RANK="0", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    for config in ("ddp", "fsdp2_tp"):
+    for config in CONFIGS:
         for kind, devices in (("cpu", 0), ("gpu", 2)):
             machine.device_count = devices
             lightning(f"{config}-{kind}", "fit", f"--config={config}", *SMALL_GPT, *FOUR_STEPS, "--model.backend=torch")

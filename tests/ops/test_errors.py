@@ -1,3 +1,5 @@
+from typing import get_type_hints
+
 import pytest
 import torch
 
@@ -110,4 +112,4 @@ def test_the_other_refusals(call, message):
 
 
 def test_the_typed_keywords_are_the_options():
-    assert LossKeywords.__annotations__ == lc.LossOptions.__annotations__
+    assert get_type_hints(LossKeywords) == get_type_hints(lc.LossOptions)

@@ -142,7 +142,7 @@ def test_it_never_costs_a_matmul_or_a_chunk(monkeypatch, trained):
         assert sampled.gradients_in_forward >= exact.gradients_in_forward
         assert sampled.sample_tile or sampled == exact
     assert plans[1].sample_tile
-    assert plans[1].rows == plans[0].rows
+    assert plans[1].rows >= min(plans[0].rows, plans[0].device.max_rows)  # exact tiles may be stretched beyond that
 
 
 @pytest.mark.parametrize(

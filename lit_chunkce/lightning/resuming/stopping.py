@@ -195,9 +195,10 @@ class RecentCheckpoint(PatchingCallback):
 
     def _announce(self, number: int, path: str | None) -> None:
         saved = "Checkpointing is off, so nothing was saved."
-        if path is not None:
-            command = f"\n  {self.command} --ckpt_path {shlex.quote(path)}"
-            saved = f"Resume from {path}" + (f", with:{command}" if self.command else "")
+        if path is not None and self.command:
+            saved = f"Resume with: {self.command} --ckpt_path {shlex.quote(path)}"
+        elif path is not None:
+            saved = f"Resume from {path}"
         rank_zero_info(f"Stopped by {signal.Signals(number).name}. {saved}")
 
 

@@ -20,12 +20,12 @@ class Observer(Protocol):
 
     def is_token_size(self, size: int) -> bool: ...
     def length_is_used(self, how: str) -> None: ...
-    def branch(self, outcome: bool) -> bool: ...
+    def branch(self, outcome: bool, what: str) -> bool: ...
 
 
 class Length(torch.SymInt):
-    def __init__(self, value: int, role: Role, observer: Observer) -> None:
-        self.value, self.role, self.observer = value, role, observer
+    def __init__(self, value: int, role: Role, observer: Observer, is_remainder: bool = False) -> None:
+        self.value, self.role, self.observer, self.is_remainder = value, role, observer, is_remainder
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for the model's isinstance(n, int)
@@ -91,7 +91,7 @@ def _arithmetic(name: str, is_reflected: bool) -> Callable[[Length, Any], Any]:
         left, right = (other, self) if is_reflected else (self, other)
         result = getattr(operator, name)(*without_lengths((left, right), []))
         if type(result) is int:
-            return Length(result, _role(name, left, right), self.observer)
+            return Length(result, _role(name, left, right), self.observer, is_remainder=name == "mod")
         self.observer.length_is_used("arithmetic")
         return result
 
@@ -114,7 +114,8 @@ def _comparison(name: str) -> Callable[[Length, Any], Any]:
             is_same_size = value == self.value and observer.is_token_size(self.value)
             least = observer.shortest * (1 if self.value % observer.tokens else self.value // observer.tokens)
             is_settled = is_same_size or (value <= least and compare(least, value) == outcome)
-        return outcome if is_settled else observer.branch(outcome)
+        what = "a comparison of a remainder" if self.is_remainder else "a comparison"
+        return outcome if is_settled else observer.branch(outcome, what)
 
     return method
 

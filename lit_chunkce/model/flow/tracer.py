@@ -99,11 +99,11 @@ class Tracer:
         if not self.is_paused:
             self.report("python", self.finding("length", how))
 
-    def branch(self, outcome: bool) -> bool:
+    def branch(self, outcome: bool, what: str) -> bool:
         if self.is_paused or is_called_from(_EQUAL_BRANCHES):
             return outcome
         comparison = model_frame().f_code, model_frame().f_lasti
-        self.branches.setdefault(comparison, (self.finding("length", "a comparison"), len(self.steps)))
+        self.branches.setdefault(comparison, (self.finding("length", what), len(self.steps)))
         return outcome != (comparison in self.flipped)
 
     def record(self, tensor: Tensor) -> Record:
