@@ -32,8 +32,6 @@ from lit_chunkce.packing.split import is_sharded, most_on_any_rank
 
 Value = TypeVar("Value")
 
-_PADDING_WARNING = " in warn_if_padding_and_no_attention_mask"
-
 
 @dataclass
 class Outcome:
@@ -221,9 +219,7 @@ def _chooses_by_length(finding: Finding) -> bool:
 def _matters(finding: Finding) -> bool:
     """A draw that a row's tokens share, as stochastic depth makes, has the same distribution for each document."""
     reads_mask = finding.kind == "value" and finding.sources == {"attention_mask"}  # to skip a mask of ones
-    only_warns = finding.library == "transformers.modeling_utils" and finding.code.endswith(_PADDING_WARNING)
-    is_harmless = reads_mask or only_warns or finding.kind in ("routes", "random")
-    return finding.target in ("result", "python") and not is_harmless
+    return finding.target in ("result", "python") and finding.kind not in ("routes", "random") and not reads_mask
 
 
 class _UntilLastHead(Observer):
