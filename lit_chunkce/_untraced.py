@@ -7,9 +7,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 
+from lit_chunkce._shared import Shared
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Parameters = ParamSpec("Parameters")
 Yielded = TypeVar("Yielded")
+
+# The stance belongs to the process. Threads that each set it and put it back could leave compiling off for good.
+uncompiled = Shared(lambda: torch.compiler.set_stance("force_eager"))
 
 
 def untraced(function: Function) -> Function:

@@ -15,6 +15,8 @@ _LARGE_BUFFER = 2**20  # larger ones are tables and masks, which no forward chan
 PARAMETERS = "_parameters"
 _HOOKS = [name for name, value in vars(nn.Module()).items() if "hook" in name and isinstance(value, dict)]
 _NO_BOOKKEEPING = frozenset({PARAMETERS})
+# FSDP2 adds the hooks that reshard before a save or a load only once, in the first forward, which may be a trial.
+_OF_FSDP = _NO_BOOKKEEPING | {"_state_dict_pre_hooks", "_load_state_dict_pre_hooks"}
 _OF_ZERO_3 = ("ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
 
 
@@ -27,7 +29,7 @@ def bookkeeping_names(module: nn.Module) -> frozenset[str]:
     """The attributes through which FSDP, ZeRO-3 and offloading swap the module's weights."""
     state = vars(module)
     if is_fsdp_managed(module):  # FSDP1 sets views of its flat parameter
-        return _NO_BOOKKEEPING | {name for name, x in state.items() if isinstance(x, Tensor) and x._base is not None}
+        return _OF_FSDP | {name for name, x in state.items() if isinstance(x, Tensor) and x._base is not None}
     if "ds_id" in state or "ds_grads_remaining" in state:
         return _NO_BOOKKEEPING | {name for name in state if name.startswith(_OF_ZERO_3)}
     return _NO_BOOKKEEPING

@@ -10,6 +10,7 @@ from lightning.fabric.utilities import move_data_to_device
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_values
+from lit_chunkce._untraced import uncompiled
 from lit_chunkce._validation import check_integer
 from lit_chunkce.backbone.api import unchunk_backbone
 from lit_chunkce.backbone.methods import ChunkedPart
@@ -69,7 +70,7 @@ def check_module(module: nn.Module, batch: Any, *, max_tokens: int | None = None
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(weights[0].device.type, enabled=False),  # each forward turns it on; backward must not have it
-        torch.compiler.set_stance("force_eager"),
+        uncompiled,
         trial(module),
         _keeping_gradients(weights),
     ):

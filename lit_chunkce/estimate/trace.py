@@ -18,6 +18,7 @@ from lightning.pytorch import LightningModule
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from lit_chunkce._untraced import uncompiled
 from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.backbone import api as backbone
 from lit_chunkce.backbone import chunks
@@ -106,7 +107,7 @@ def trace_step(module: nn.Module, seq_len: int, setup: Setup, names: bool = True
         warnings.simplefilter("ignore")  # they would be about a run that is not real
         for context in (torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(uncompiled)
         ranges = chunks.chunk_ranges  # from the second on, each chunk of a block takes what the one before it took
         stack.enter_context(replaced(chunks, "chunk_ranges", lambda *sizes: itertools.islice(ranges(*sizes), 2)))
         if torch.get_default_device().type != "cpu":

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lit_chunkce._compat.transformers_attention import pretrained_modules
+from lit_chunkce._untraced import uncompiled
 from lit_chunkce.batch import Batch
 from lit_chunkce.head.find import head_paths, part_at
 from lit_chunkce.lightning.requests import RequestPath
@@ -181,7 +182,7 @@ def _observed_attention(model: nn.Module, is_hidden_states: bool, batch: Batch) 
     args, kwargs = apply_to_collection((args, kwargs), Tensor, on_meta)
     calls: list[tuple[Tensor, Tensor, int | None]] = []
     step = Step(Plan(), whole_rows((1, 1), torch.device("meta")), None, is_trial=True, attention_calls=calls)
-    with torch.enable_grad(), torch.compiler.set_stance("force_eager"), trial(copy), running(step), _Attention(calls):
+    with torch.enable_grad(), uncompiled, trial(copy), running(step), _Attention(calls):
         (copy.hidden_states if is_hidden_states else copy)(*args, **kwargs)
     for query, value, window in calls:
         flops = 2 * query.shape[1:-2].numel() * (query.shape[-1] + value.shape[-1])

@@ -117,7 +117,9 @@ def _routed_type(module: nn.Module, names: frozenset[str]) -> Any:
     names |= vars(type(module)).get("_routed_names", frozenset())  # those that other blocks are using
     # Subclasses are kept, or torch.compile would take every call for a new model.
     if (kind, names) not in _subclasses:
-        members = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, PLAIN_TYPE: kind}
+        # transformers looks its models up by their class's path. Any other is local, which LightningCLI passes over.
+        path = kind.__qualname__ if hasattr(kind, "config_class") else f"overriding.<locals>.{kind.__name__}"
+        members = {"__module__": kind.__module__, "__qualname__": path, PLAIN_TYPE: kind}
         members |= {"_routed_names": names, **{name: _Attribute(name) for name in names}}
         _subclasses[kind, names] = type(kind)(kind.__name__, (_Routed, kind), members)
     return _subclasses[kind, names]

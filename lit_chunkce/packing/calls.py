@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import held_tensors
 from lit_chunkce._compat.transformers_attention import inner_models, pretrained_modules
+from lit_chunkce._untraced import uncompiled
 from lit_chunkce.batch import LABEL_KEYS
 from lit_chunkce.documents import Documents
 from lit_chunkce.head.api import chunks_of
@@ -23,7 +24,6 @@ from lit_chunkce.packing.far_targets import CutFarTargets
 from lit_chunkce.packing.plan import EndOfCall, Inputs, Observer, Plan, as_arguments
 from lit_chunkce.packing.rotary import frequencies_by_document
 from lit_chunkce.packing.running import Step, carry_into_backward, running
-from lit_chunkce.packing.shared import Shared
 from lit_chunkce.packing.split import (
     changing_head_inputs,
     groups_of,
@@ -32,9 +32,6 @@ from lit_chunkce.packing.split import (
     split_in_body,
     split_until_heads,
 )
-
-# Groups and trials come in ever new shapes, and each would be compiled again.
-uncompiled = Shared(lambda: torch.compiler.set_stance("force_eager"))
 
 
 @contextlib.contextmanager
@@ -50,7 +47,7 @@ def _step(model: nn.Module, plan: Plan, documents: Documents, inputs: Inputs, is
         if plan.rescales_rope:
             stack.enter_context(frequencies_by_document(model, step))
         if (plan.split and plan.branches is None) or plan.looks_ahead:
-            stack.enter_context(uncompiled)
+            stack.enter_context(uncompiled)  # groups come in ever new shapes, and each would be compiled again
         yield step
     if plan.masks and not step.masks_made:
         raise RuntimeError("The model did not ask transformers for its mask, so packed documents could see each other.")

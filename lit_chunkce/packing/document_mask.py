@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._compat.transformers_attention import attention_routed, masks_made_by
+from lit_chunkce._shared import Shared
 from lit_chunkce._untraced import untraced
 from lit_chunkce.documents import Documents, Span
 from lit_chunkce.model.flow import attention_stand_in, not_followed
@@ -28,7 +29,6 @@ from lit_chunkce.packing import attention
 from lit_chunkce.packing.plan import LENGTH_ARGUMENTS
 from lit_chunkce.packing.prefixes import Branches, keys_and_values
 from lit_chunkce.packing.running import running_step
-from lit_chunkce.packing.shared import Shared
 from lit_chunkce.packing.slices import cut_of, held_shape
 
 # Inside, a thread whose running step replaces masks gets those of its documents.

@@ -19,10 +19,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lit_chunkce._untraced import uncompiled
 from lit_chunkce.model.flow import Finding, attention_stand_in, follow_tokens, not_followed, trace_width
 from lit_chunkce.model.hub_kernels import drop_hub_kernels
 from lit_chunkce.model.trial import trial
-from lit_chunkce.packing.calls import uncompiled
 from lit_chunkce.packing.far_targets import SkipLosses
 from lit_chunkce.packing.plan import EndOfCall, Inputs, Observer, Plan
 from lit_chunkce.packing.rotary import rescaling_parts

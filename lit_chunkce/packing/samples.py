@@ -38,6 +38,7 @@ class Samples:
         ids, is_model = self.token_ids, not call.is_hidden_states
         # The real rows may be all padding, or all image.
         tokens = (places + 3) % (max(int(ids.long().max()), 1) + 1 if ids is not None and has_values(ids) else 4)
+        tokens = torch.where(tokens < 2, 1 - tokens, tokens)  # or 0, 1, 2 could pass for positions
         made: Inputs = {}
         for name, value in self.inputs.items():
             if describes_packing(name, value, real.shape) or (is_model and name in (*LABEL_KEYS, call.label_name)):

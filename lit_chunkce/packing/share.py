@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._compat.dispatch import dispatch_mode
 from lit_chunkce._compat.transformers_attention import attention_implementation
-from lit_chunkce._untraced import untraced, untraced_context
+from lit_chunkce._untraced import uncompiled, untraced, untraced_context
 from lit_chunkce.batch import LABEL_KEYS, Batch
 from lit_chunkce.documents import Documents
 from lit_chunkce.head.forward import ChunkedForward
@@ -31,7 +31,7 @@ from lit_chunkce.model.flow import tensors_in
 from lit_chunkce.model.random_state import capture_random_state
 from lit_chunkce.model.trial import trial
 from lit_chunkce.packing.api import outcome_for, whole_rows
-from lit_chunkce.packing.calls import Packed, PackedHiddenStates, PackedModel, uncompiled
+from lit_chunkce.packing.calls import Packed, PackedHiddenStates, PackedModel
 from lit_chunkce.packing.plan import Inputs, Isolation, Observer, Plan, as_arguments, as_inputs, describes_packing
 from lit_chunkce.packing.prefixes import Branches
 from lit_chunkce.packing.proof import has_side_losses

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lit_chunkce._untraced import uncompiled
 from lit_chunkce.head.capture.logits import LazyLogits
 from lit_chunkce.head.forward import routed_to
 from lit_chunkce.head.losses import extra_losses
 from lit_chunkce.head.output import is_real, named_parts
 from lit_chunkce.model.flow import Finding, follow_tokens, not_followed, tensors_in, trace_width
 from lit_chunkce.model.trial import trial
-from lit_chunkce.packing.calls import Packed, PackedModel, uncompiled
+from lit_chunkce.packing.calls import Packed, PackedModel
 from lit_chunkce.packing.far_targets import LOSSES
 from lit_chunkce.packing.plan import Inputs, Observer, Plan
 from lit_chunkce.packing.proof import choose_plan

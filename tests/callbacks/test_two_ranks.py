@@ -61,7 +61,7 @@ def logged_steps():
         warnings.simplefilter("always")
         trainer.fit(module, loader([batches[rank]] * 4), loader([batches[rank]]))
     assert not [warning for warning in caught if "sync_dist" in str(warning.message)]
-    assert counts == {1: 2, 2: 1, 3: 2, 4: 1}  # the monitor records steps 1 and 3
+    assert counts == {1: 2, 2: 0, 3: 2, 4: 1}  # step 2 is not logged, and the monitor records steps 1 and 3
     logged = trainer.callback_metrics
     for stage in ("train", "val"):
         assert logged[f"{stage}/loss"].item() == pytest.approx(loss.item(), rel=1e-6)

@@ -20,12 +20,11 @@ def test_only_our_mask_changes_the_attention(implementation):
         calls.append(eager.__name__)
         return query.transpose(1, 2), None
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ALL_ATTENTION_FUNCTIONS, "get_interface", ALL_ATTENTION_FUNCTIONS.get_interface)  # to restore it
-        compat.route_attention(Marker, attend)
+    with compat.attention_routed(Marker, attend):
         with compat.masks_made_by(lambda name, function, **_: Marker()):
             model(ids)
         assert torch.equal(model(ids).logits, before)
+    assert "get_interface" not in vars(ALL_ATTENTION_FUNCTIONS)
     assert calls == ["eager_attention_forward"] * 2
     assert ALL_MASK_ATTENTION_FUNCTIONS[implementation] is own
     assert compat.attention_implementation(model.config) == implementation

@@ -511,6 +511,23 @@ def the_hook_on_packed_rows_under_fsdp2(name):
     assert_same_weights(model, packed.train_plainly(plain, [batches[:2], batches[2:]], 0.05))
 
 
+def weights_load_after_a_first_forward_that_was_a_trial():
+    """The root stays gathered after a forward without backward, so FSDP's hooks have to reshard it."""
+    model, batch = lc.chunk_head(lc.GPT(VOCAB, 16, 1, 2)), packed.make_batch([[5, 6]], 0)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+
+    @torch.no_grad()
+    def validate():
+        return model(batch["input_ids"], labels=batch["labels"], position_ids=batch["position_ids"]).loss
+
+    validate()
+    saved = model.state_dict()
+    assert all(isinstance(weight, DTensor) for weight in saved.values())
+    validate()
+    model.load_state_dict({name: weight * 0 for name, weight in saved.items()})
+    assert_close(validate(), torch.tensor(float(VOCAB)).log())
+
+
 def extra_losses_across_ranks(strategy):
     def penalty(model, batch):
         return Plain.hidden(model, batch["input_ids"]).square().mean()

@@ -44,7 +44,7 @@ def test_column_parallel_head(pools, layout, local_output):
      "untied_head_is_refused",
      "split_sequences", "metrics_and_memory", "whitening", "retrieval_example", "the_mixin_on_a_sharded_root",
      "the_monitor_under_fabric_with_uneven_micro_batches", "replicas_of_a_whole_head_sample_alike",
-     "a_one_device_trainer_keeps_to_itself"],
+     "a_one_device_trainer_keeps_to_itself", "weights_load_after_a_first_forward_that_was_a_trial"],
 )  # fmt: skip
 def test_on_two_ranks(pools, case):
     pools[2].run(getattr(cases, case))

@@ -160,3 +160,11 @@ def test_a_replay_does_not_keep_earlier_steps_alive():
         checkpoint(model, model, x)
     gc.collect()
     assert [held() is None for held in inputs] == [True, True, False]
+
+
+def test_overriding_leaves_no_namesake_for_a_command_line_to_find():
+    with overriding(Restless(), forward=print):
+        pass
+    parser = pytest.importorskip("jsonargparse").ArgumentParser(exit_on_error=False)
+    parser.add_argument("--model", type=Restless)
+    assert parser.parse_args(["--model=Restless"]).model.class_path == f"{__name__}.Restless"

@@ -61,6 +61,14 @@ def test_transformers_own_recurrences_are_padded_together(model_type):
     assert calls_of(model, model.get_input_embeddings(), packed()) == [(5, 14)]
 
 
+@pytest.mark.parametrize("highest", range(1, 11))
+def test_small_token_ids_are_not_taken_for_positions(highest):
+    model, batch = lc.GPT(VOCAB, 16, layers=1), packed()
+    batch["input_ids"] %= highest + 1
+    expected = loss_alone(model, documents(batch))
+    assert_close(packed_loss(model, batch), expected)
+
+
 def test_split_always_gives_each_document_a_row():
     model = tiny("llama")
     assert check_against_alone(model, document_isolation="split") == 0

@@ -124,7 +124,7 @@ def test_a_change_of_mode_is_announced_and_can_be_taken_back(caplog):
     modes, module = [], Mixed()
     module.model.eval()
     note = LambdaCallback(on_train_batch_start=lambda _, module, *__: modes.append(module.model.training))
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "lightning.pytorch.utilities.rank_zero"):
         trainer(callbacks=[note]).fit(module, loader([make_batch()]))
     assert "Plain was in eval mode, and is now in train mode" in caplog.text
     module.on_train_start = module.model.eval

@@ -9,6 +9,7 @@ import itertools
 import json
 import math
 import statistics
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,6 @@ from torch import Tensor
 
 from lit_chunkce._compat.fit_loop import train_loaders
 from lit_chunkce._validation import check_integer, check_number
-from lit_chunkce.data.batches import RowDataset
 from lit_chunkce.documents import Documents
 from lit_chunkce.lightning.callbacks.position import ends_optimizer_step, from_all_ranks, steps_done
 from lit_chunkce.lightning.callbacks.publishing import Exchange, SharesExchange, is_logged, without_module
@@ -186,7 +186,8 @@ def _record(trainer: Trainer, seen: _Seen, number: int) -> dict[str, Any]:
     record: dict[str, Any] = {"loss": _number(nats / targets), "targets": int(targets)}
     if seen.indices is not None:
         index, data = seen.indices[span.row], getattr(train_loaders(trainer)[0], "dataset", None)
-        if isinstance(data, RowDataset):
+        # Not imported here: the data package needs tokenizers, and whoever has such a data set has loaded it.
+        if (batches := sys.modules.get("lit_chunkce.data.batches")) and isinstance(data, batches.RowDataset):
             record |= data.origin(index, span.start, ids)
         else:
             record["index"] = index if isinstance(index, (int, str)) else str(index)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_chunkce._compat.dispatch import custom_function, dispatch_mode, output_layouts
-from lit_chunkce._untraced import untraced
+from lit_chunkce._untraced import uncompiled, untraced
 from lit_chunkce.model.flow.findings import Finding
 from lit_chunkce.model.flow.functions import FunctionWatcher
 from lit_chunkce.model.flow.labels import MOST_TOKENS, Labels, Owners, Record
@@ -106,7 +106,7 @@ def _eagerly() -> Iterator[None]:
     """Nothing is compiled for the short rows, and autocast's copies of the weights pass neither in nor out."""
     torch.clear_autocast_cache()
     try:
-        with torch.compiler.set_stance("force_eager"):
+        with uncompiled:
             yield
     finally:
         torch.clear_autocast_cache()
