@@ -219,7 +219,7 @@ class ChunkedPart(BackbonePatch):
             self._check_that_some_part_is_chunked()
             return forward(*args, **kwargs)
         inputs, inner = _tensors(args, kwargs), list(self.module.modules())[1:]
-        size = self.chunk_size or default_chunk_size(inputs[0], verdict.growth, self.is_norm)
+        size = self.chunk_size or default_chunk_size(inputs[0], verdict.growth, self.is_norm, compiler is not None)
         if token_shape(inputs[0]).numel() <= size:
             return forward(*args, **kwargs)
         is_hooked = has_call_hooks(inner)

@@ -53,6 +53,15 @@ def test_both_passes_run_compiled_and_compile_once(whole_model, keep_attention):
     assert (backend.runs[F.scaled_dot_product_attention], backend.runs[F.silu], backend.graphs) == (4, 8, graphs)
 
 
+def test_compiled_parts_take_four_chunks_by_default():
+    plain, backend, ids = tiny("llama", num_hidden_layers=1), Backend(), torch.randint(VOCAB, (64, 32))
+    model = lc.chunk_backbone(copy.deepcopy(plain))
+    model.model.layers[0].compile(backend=backend)
+    found, expected = (gradients(one, causal_loss(logits_of(one, ids), ids)) for one in (model, plain))
+    assert_close(found, expected, **CLOSE)
+    assert backend.runs[F.silu] == 2 * 4
+
+
 def test_a_second_length_before_backward_does_not_change_the_first_ones_graph():
     plain = lc.GPT(VOCAB, 16, layers=1)
     model = chunked_copy(plain)

@@ -16,8 +16,8 @@ def test_only_our_mask_changes_the_attention(implementation):
     model, ids, calls = tiny("llama", implementation), torch.ones(1, 4).long(), []
     before, own = model(ids).logits, ALL_MASK_ATTENTION_FUNCTIONS[implementation]
 
-    def attend(function, eager, module, query, *_, **__):
-        calls.append(eager.__name__)
+    def attend(function, module, query, *_, **__):
+        calls.append(function.__name__)
         return query.transpose(1, 2), None
 
     with compat.attention_routed(Marker, attend):
@@ -25,7 +25,7 @@ def test_only_our_mask_changes_the_attention(implementation):
             model(ids)
         assert torch.equal(model(ids).logits, before)
     assert "get_interface" not in vars(ALL_ATTENTION_FUNCTIONS)
-    assert calls == ["eager_attention_forward"] * 2
+    assert calls == [f"{implementation}_attention_forward"] * 2
     assert ALL_MASK_ATTENTION_FUNCTIONS[implementation] is own
     assert compat.attention_implementation(model.config) == implementation
 
