@@ -8,7 +8,6 @@ head, in float32, with an 8 MiB head budget. Memory is the peak of all tensors a
 """
 
 import argparse
-import contextlib
 import copy
 import statistics
 import time
@@ -18,14 +17,13 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.measure import MIB, peak_bytes, ratio, table
-from lit_chunkce import chunk_backbone, chunk_head, separate_documents
+from lit_chunkce import chunk_backbone, chunk_head
 
-# name: (chunk_head, separate_documents, chunk_backbone). The rest use transformers' activation checkpointing.
+# name: (chunk_head, chunk_backbone). The rest use transformers' activation checkpointing.
 FEATURES = {
-    "plain": (False, False, False),
-    "chunk_head": (True, False, False),
-    "packed": (True, True, False),
-    "chunk_backbone": (True, True, True),
+    "plain": (False, False),
+    "chunk_head": (True, False),
+    "chunk_backbone": (True, True),
 }
 
 
@@ -48,8 +46,8 @@ def one_row(tokens: int, lengths: list[int] | None, device: str) -> dict[str, to
     return {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
 
 
-def stepper(model: torch.nn.Module, features: tuple[bool, bool, bool]) -> Callable[[dict[str, torch.Tensor]], float]:
-    head, packed, backbone = features
+def stepper(model: torch.nn.Module, features: tuple[bool, bool]) -> Callable[[dict[str, torch.Tensor]], float]:
+    head, backbone = features
     model = copy.deepcopy(model)
     if head:
         chunk_head(model, memory_budget="8MiB")
@@ -59,8 +57,7 @@ def stepper(model: torch.nn.Module, features: tuple[bool, bool, bool]) -> Callab
         model.activation_checkpointing_enable()
 
     def step(batch: dict[str, torch.Tensor]) -> float:
-        with separate_documents(model, batch) if packed else contextlib.nullcontext(batch) as inputs:
-            loss = model(**inputs).loss
+        loss = model(**batch).loss
         loss.backward()
         model.zero_grad()
         return loss.item()
