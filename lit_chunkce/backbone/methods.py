@@ -156,7 +156,7 @@ class CheckpointedBlock(BackbonePatch):
                 return call_compiled(compiler, forward, *given[:count], **dict(zip(names, given[count:], strict=True)))
 
         with storage:
-            return checkpoint(self.module, run, hidden)
+            return checkpoint(self.module, run, hidden, values)
 
     @contextlib.contextmanager
     def _keeping(self, kept: KeptAttention, is_replay: bool) -> Iterator[None]:

@@ -1,12 +1,13 @@
 """Run a module's call again in backward, as it ran in forward.
 
 The second pass finds the module as the first one found it: its mode, its adapters and their scalings, its hooks and
-the values of its buffers. It has the same autocast and draws the same random numbers. What it changes is dropped.
-Nothing here waits for the device.
+the values of its buffers. So it finds the containers and objects among its arguments, through which layers pass state.
+It has the same autocast and draws the same random numbers. What it changes is dropped. Nothing here waits for the
+device.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from lit_chunkce.model.snapshot import SMALL, Attributes
 
 Value = TypeVar("Value")
 _variables: list[ContextVar[Any]] = []
+_release = ContextVar[contextlib.ExitStack | None]("release", default=None)
 
 
 def replayed(variable: ContextVar[Value]) -> ContextVar[Value]:
@@ -39,10 +41,13 @@ batch_tokens = replayed(ContextVar("batch_tokens", default=0))
 
 
 class Replay:
-    """One call of ``module``, on the device of ``like``: once inside ``first_pass``, then inside ``again``."""
+    """One call of ``module``, on the device of ``like``: once inside ``first_pass``, then inside ``again``.
 
-    def __init__(self, module: nn.Module, like: Tensor) -> None:
-        self.module, self.device = module, drawing_device(like)
+    ``arguments`` are those that autograd does not save for the second pass.
+    """
+
+    def __init__(self, module: nn.Module, like: Tensor, arguments: Sequence[Any] = ()) -> None:
+        self.module, self.device, self.arguments = module, drawing_device(like), arguments
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), torch.is_autocast_cache_enabled())
             for kind in {"cpu", like.device.type}
@@ -51,7 +56,11 @@ class Replay:
 
     @contextlib.contextmanager
     def first_pass(self) -> Iterator[None]:
-        self.parts = list(self.module.modules())
+        modules = [self.module, *(value for value in self.arguments if isinstance(value, nn.Module))]
+        self.parts = list(dict.fromkeys(part for module in modules for part in module.modules()))
+        # Blocks share their masks and rotary tables, so a copy for each would cost too much.
+        self.given = Attributes([], self.arguments, self.module)
+        self.given_versions = [(tensor, version_of(tensor)) for tensor in self.given.tensors.values()]
         self.attributes = attributes = Attributes(self.parts)
         self.overrides = [(part, found) for part in self.parts if (found := overrides_of(part))]
         self.variables = [(variable, variable.get()) for variable in _variables]
@@ -74,9 +83,15 @@ class Replay:
                 f"A large buffer of {type(self.module).__name__} was modified by an inplace operation after its "
                 "forward, which backward has to run again. Change the buffer after backward, or assign a new tensor."
             )
+        if any(version_of(tensor) != version for tensor, version in self.given_versions):
+            raise RuntimeError(
+                f"An argument of {type(self.module).__name__} was modified by an inplace operation, and backward has "
+                "to run its forward again. Assign a new tensor instead, or pass a clone."
+            )
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeping_random_state(self.device))
-            stack.callback(Attributes(self.parts).restore)
+            stack.callback(Attributes(self.parts, self.arguments).restore)
+            self.given.restore()
             # This pass writes to copies, so the model's buffers change once, and a later replay starts as this one.
             originals = [tensor for tensor in self.attributes.tensors.values() if _may_be_written(tensor)]
             copies = [(tensor, _copy(tensor)) for tensor in originals]
@@ -93,17 +108,36 @@ class Replay:
             yield
 
 
-def checkpoint(module: nn.Module, function: Callable[..., Value], like: Tensor, *args: Any) -> Value:
-    """``function(like, *args)``, which uses ``module``. Only its arguments are saved, and backward replays it."""
-    replay, has_run = Replay(module, like), False
+def checkpoint(
+    module: nn.Module, function: Callable[[Tensor], Value], hidden: Tensor, arguments: Sequence[Any] = ()
+) -> Value:
+    """``function(hidden)``, which uses ``module`` and ``arguments``. It saves ``hidden``, and backward replays it."""
+    pending, has_run = [(function, Replay(module, hidden, arguments))], False
+    if (release := _release.get()) is not None:
+        release.callback(pending.clear)
 
-    def run(*given: Any) -> Value:
+    def run(hidden: Tensor) -> Value:
         nonlocal has_run
+        if not pending:
+            raise RuntimeError("Backward reached a graph that was made while lit_chunkce tried the model out.")
+        function, replay = pending[0]
         context, has_run = replay.again() if has_run else replay.first_pass(), True
         with context:
-            return function(*given)
+            return function(hidden)
 
-    return torch.utils.checkpoint.checkpoint(run, like, *args, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+    return torch.utils.checkpoint.checkpoint(run, hidden, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def releasing_checkpoints() -> Iterator[None]:
+    """Checkpoints that are made inside let go of their arguments at the end.
+
+    An argument that a block wrote to holds the graph that holds it. Only backward ends that cycle, which Python's
+    garbage collector cannot see.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.callback(_release.reset, _release.set(stack))
+        yield
 
 
 def _may_be_written(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import random
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain, compress, filterfalse
 from operator import is_
 from typing import Any
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from lit_chunkce._compat.capture import has_values, version_of
 from lit_chunkce._compat.modules import PARAMETERS, bookkeeping_names, manages_itself
 from lit_chunkce._untraced import untraced
+from lit_chunkce.model.override import plain_type
 from lit_chunkce.model.random_state import capture_random_state, drawing_device, restore_random_state
+from lit_chunkce.model.state_objects import carries_state, package_of, read_slots, write_slots
 
 SMALL = 2**20  # elements. Running statistics have fewer; masks, tables and quantised weights may have more.
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})
@@ -31,32 +33,49 @@ _OTHERS = frozenset({*_GENERATORS, Tensor})
 class Attributes:
     """What the modules hold: modes, settings, submodules, hooks, generators, and which tensors, but not their values.
 
-    Which tensor stands for a parameter is left out, since sharding and offloading swap those as they go.
+    It looks into containers and into objects that carry state. Which tensor stands for a parameter is left out, since
+    sharding and offloading swap those as they go.
+
+    Args:
+        parts: The modules.
+        given: Other values to note, such as a call's arguments.
+        owner: The module whose package's objects count as state. By default the first of ``parts``.
     """
 
-    def __init__(self, parts: Collection[nn.Module]) -> None:
+    def __init__(self, parts: Collection[nn.Module], given: Iterable[Any] = (), owner: nn.Module | None = None) -> None:
+        self.package = package_of(plain_type(next(iter(parts)) if owner is None else owner))
         self.parts = [(part, vars(part).copy()) for part in parts if not manages_itself(part)]
         self.skipped = {id(state[name]) for part, state in self.parts for name in bookkeeping_names(part)}
         self.containers: dict[int, tuple[Any, Any]] = {}
         self.empty: list[Any] = []  # a module has a dozen dicts for hooks, so these are kept the cheapest way
+        self.objects: dict[int, tuple[Any, dict[Any, Any]]] = {}  # each with what its slots hold
         self.generators: list[tuple[Any, Any]] = []
         self.tensors: dict[int, Tensor] = {}  # buffers and plain attributes
         weights = chain.from_iterable(state[PARAMETERS].values() for _, state in self.parts)
         # PEFT freezes the adapters that it switches off.
         self.trainable = [(weight, weight.requires_grad) for weight in weights if isinstance(weight, nn.Parameter)]
-        values = list(chain.from_iterable(state.values() for _, state in self.parts))
+        values = [*chain.from_iterable(state.values() for _, state in self.parts), *given]
         while values:
             values = self._note(values)
 
     def _note(self, values: list[Any]) -> list[Any]:
         """Returns what the containers among them hold. It runs for each block in each step, hence ``itertools``."""
-        kinds, held = list(map(type, values)), list[Any]()
+        kinds, held = list[Any](map(type, values)), list[Any]()
         for value in compress(values, map(_OTHERS.__contains__, kinds)):
             if type(value) is not Tensor:
                 self.generators.append((value, _GENERATORS[type(value)][0](value)))
             elif id(value) not in self.skipped:
                 self.tensors[id(value)] = value
         containers = list(compress(values, map(_CONTAINERS.__contains__, kinds)))
+        opened = {kind for kind in set(kinds) if issubclass(kind, tuple) or carries_state(kind, self.package)}
+        for value in compress(values, map(opened.__contains__, kinds)):
+            if isinstance(value, tuple):
+                held += value
+            elif id(value) not in self.objects and id(value) not in self.skipped:
+                self.objects[id(value)] = value, (slots := read_slots(value))
+                held += [getattr(value, "__dict__", None), *slots.values()]
+                if isinstance(value, tuple(_CONTAINERS)):
+                    containers.append(value)
         self.empty += filterfalse(None, containers)
         for value in filter(None, containers):
             if (key := id(value)) not in self.containers and key not in self.skipped:
@@ -67,7 +86,7 @@ class Attributes:
     def swap_tensors(self, swaps: dict[int, Tensor]) -> None:
         """From now on, note these tensors in place of those with the keys' ids."""
         contents: Any
-        for _, contents in (*self.parts, *self.containers.values()) if swaps else ():
+        for _, contents in (*self.parts, *self.containers.values(), *self.objects.values()) if swaps else ():
             for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
                 if id(value) in swaps:
                     contents[key] = swaps[id(value)]
@@ -85,6 +104,8 @@ class Attributes:
             if not _is_same(container, saved):
                 container.clear()
                 (container.update if isinstance(container, (dict, set)) else container.extend)(saved)
+        for value, slots in self.objects.values():
+            write_slots(value, slots)
         for container in filter(None, self.empty):
             if id(container) not in self.skipped:
                 container.clear()

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from lit_chunkce._compat.capture import has_values, is_fsdp_managed
 from lit_chunkce._untraced import untraced_context
 from lit_chunkce.model.override import overriding
+from lit_chunkce.model.replay import releasing_checkpoints
 from lit_chunkce.model.snapshot import Snapshot
 
 _turns = threading.RLock()  # modes and attributes are shared, so threads take turns
@@ -25,7 +26,7 @@ def trial(model: nn.Module, *, training: bool | None = None) -> Iterator[None]:
     That covers modes, attributes, hooks, submodules that a forward swaps, buffers, and weights that a forward writes
     to. It does not cover ``.grad``. A LightningModule logs nothing inside. ``training`` sets the mode for the block.
     """
-    with _turns, contextlib.ExitStack() as stack:
+    with _turns, releasing_checkpoints(), contextlib.ExitStack() as stack:
         snapshot = Snapshot(model)
         stack.callback(snapshot.restore)
         if training is not None:
