@@ -1,5 +1,7 @@
+import gc
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -24,6 +26,17 @@ if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
 def _seed_and_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_masks():
+    """Attention stays routed while a mask lives, and a compiled model leaves its masks in cycles.
+
+    If the collector freed them in the middle of a later test, that test's model would be compiled again.
+    """
+    library = sys.modules.get("transformers.modeling_utils")
+    if library is not None and "get_interface" in vars(library.ALL_ATTENTION_FUNCTIONS):
+        gc.collect()
 
 
 @pytest.fixture(params=["torch", "triton"])

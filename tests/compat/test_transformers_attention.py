@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
@@ -15,7 +13,6 @@ class Marker:
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 def test_only_our_mask_changes_the_attention(implementation):
-    gc.collect()  # the routing lasts as long as a mask does, and compiled models leave theirs in cycles
     model, ids, calls = tiny("llama", implementation), torch.ones(1, 4).long(), []
     before, own = model(ids).logits, ALL_MASK_ATTENTION_FUNCTIONS[implementation]
 
