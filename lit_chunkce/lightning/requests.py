@@ -15,6 +15,7 @@ from lightning.pytorch.core.hooks import DataHooks
 from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import is_idle_fsdp2_unit, slots
+from lit_chunkce._origin import package_of
 from lit_chunkce._stored.pickles import Stored
 from lit_chunkce._untraced import untraced, untraced_frame
 from lit_chunkce.batch import Batch, read_batch
@@ -192,7 +193,7 @@ class RequestPath(Stored, _Base):  # type: ignore[valid-type, misc]
             return None
         if (model := slots(self).get("model")) is not None:
             return model  # type: ignore[no-any-return]
-        if getattr(type(self).forward, "__module__", "").partition(".")[0] not in ("lightning", "lit_chunkce"):
+        if package_of(type(self).forward) not in ("lightning", "lit_chunkce"):
             return self
         models = [child for child in self.children() if any(True for _ in child.parameters())]
         if len(models) != 1:

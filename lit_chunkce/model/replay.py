@@ -1,9 +1,9 @@
 """Run a module's call again in backward, as it ran in forward.
 
 The second pass finds the module as the first one found it: its mode, its adapters and their scalings, its hooks and
-the values of its buffers. So it finds the containers and objects among its arguments, through which layers pass state.
-It has the same autocast and draws the same random numbers. What it changes is dropped. Nothing here waits for the
-device.
+the values of its buffers. The containers and objects among its arguments are put back too, since layers pass state in
+them. It has the same autocast and draws the same random numbers. What it changes is dropped. Nothing here waits for
+the device.
 """
 
 import contextlib

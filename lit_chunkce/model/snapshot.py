@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from lit_chunkce._compat.capture import has_values, version_of
 from lit_chunkce._compat.modules import PARAMETERS, bookkeeping_names, manages_itself
+from lit_chunkce._origin import package_of
 from lit_chunkce._untraced import untraced
 from lit_chunkce.model.override import plain_type
 from lit_chunkce.model.random_state import capture_random_state, drawing_device, restore_random_state
-from lit_chunkce.model.state_objects import carries_state, package_of, read_slots, write_slots
+from lit_chunkce.model.state_objects import carries_state, read_slots, write_slots
 
 SMALL = 2**20  # elements. Running statistics have fewer; masks, tables and quantised weights may have more.
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, list, set, deque})

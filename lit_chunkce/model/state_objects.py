@@ -8,13 +8,11 @@ from pathlib import PurePath
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
+from lit_chunkce._origin import package_of
+
 _PLAIN = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 # Their objects follow the weights or the run, and break if they are put back to an earlier state.
 _MACHINERY = frozenset({"torch", "lightning", "lit_chunkce", "bitsandbytes"})
-
-
-def package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from lit_chunkce._origin import package_of
 from lit_chunkce._untraced import uncompiled
 from lit_chunkce.model.flow import Finding, attention_stand_in, follow_tokens, not_followed, trace_width
 from lit_chunkce.model.hub_kernels import drop_hub_kernels
@@ -63,7 +64,7 @@ def has_side_losses(samples: Samples, plan: Plan, training: bool) -> bool:
 class _Proof:
     def __init__(self, samples: Samples, always_split: bool) -> None:
         self.samples, self.call, self.always_split = samples, samples.call, always_split
-        libraries = {type(part).__module__.partition(".")[0] for part in self.call.base.modules()}
+        libraries = {package_of(type(part)) for part in self.call.base.modules()}
         self.is_stock = bool(self.call.bodies) and libraries <= {"transformers", "torch", "peft", "bitsandbytes"}
 
     def outcome(self) -> Outcome:

@@ -157,7 +157,7 @@ def test_lora(adapters_first):
 
 
 def test_compiled():
-    torch.compiler.reset()  # earlier tests may have used up the recompilations of transformers' shared wrappers
+    torch.compiler.reset()  # after an earlier compiled Llama, dynamo may skip its frames, which fullgraph refuses
     plain = tiny("llama", num_hidden_layers=1)
     model = chunked_copy(plain)
     compiled = torch.compile(model, backend="aot_eager")

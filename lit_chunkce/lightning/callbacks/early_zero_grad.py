@@ -10,6 +10,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.strategies import DeepSpeedStrategy
 
+from lit_chunkce._origin import package_of
+
 _HOOKS = ("on_train_batch_start", "training_step", "on_before_zero_grad", "optimizer_zero_grad", "optimizer_step")
 
 
@@ -24,5 +26,5 @@ class EarlyZeroGrad(Callback):
 def nothing_reads_old_gradients(module: LightningModule, callbacks: Sequence[Callback] = ()) -> bool:
     """Whether the hooks that could look at them are all Lightning's and this package's own."""
     hooks = [getattr(module, name) for name in _HOOKS] + [callback.on_before_zero_grad for callback in callbacks]
-    packages = {getattr(hook, "__module__", "").partition(".")[0] for hook in hooks}
+    packages = set(map(package_of, hooks))
     return module.automatic_optimization and packages <= {"lightning", "lit_chunkce"}
