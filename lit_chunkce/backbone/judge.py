@@ -14,7 +14,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from lit_chunkce.backbone.chunks import token_shape, trainable_tensors
 from lit_chunkce.model.flow import Finding, follow_tokens, not_followed, trace_width
 from lit_chunkce.model.override import plain_type
-from lit_chunkce.model.patch import INSTALLED, Patch
+from lit_chunkce.model.patch import INSTALLED, Patch, patch_behind
 
 _ROWS = 2
 _LONGEST_AXIS = 64  # of those between the tokens and the features
@@ -49,7 +49,7 @@ def settings_of(parts: Sequence[nn.Module]) -> Hashable:
 
 
 def _setting(value: Any) -> Any:
-    while isinstance(value, Patch):
+    while isinstance(value := patch_behind(value), Patch):
         value = value.previous
     if isinstance(value, (int, float, str)):
         return value

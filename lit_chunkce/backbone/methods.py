@@ -6,6 +6,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -197,6 +198,30 @@ class ChunkedPart(BackbonePatch):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"known": {}}
+
+    def as_attribute(self) -> Callable[..., Any]:
+        """Dynamo tells a ``forward`` that is an object by its identity, and a method by its code.
+
+        With an object, each block would get graphs of its own, and those past dynamo's limit of eight would get none.
+        """
+        return self.forward if self.method == "forward" else self
+
+    @property
+    def forward(self) -> MethodType:
+        """This patch as a method, with the signature of what it replaces. Pickles look it up by this name."""
+
+        @only_inlined
+        def forward(patch: Patch, /, *args: Any, **kwargs: Any) -> Any:
+            return patch(*args, **kwargs)
+
+        with contextlib.suppress(AttributeError, ValueError):  # a pickle has not filled the patch yet, or a builtin
+            signature = inspect.signature(self.__wrapped__)
+            parameters = [
+                inspect.Parameter("_patch", inspect.Parameter.POSITIONAL_ONLY),
+                *signature.parameters.values(),
+            ]
+            vars(forward)["__signature__"] = signature.replace(parameters=parameters)
+        return MethodType(forward, self)
 
     @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

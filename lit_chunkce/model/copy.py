@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lit_chunkce._compat.modules import copyable_attributes
 from lit_chunkce.model.override import plain_type
-from lit_chunkce.model.patch import INSTALLED, Patch
+from lit_chunkce.model.patch import INSTALLED, Patch, patch_behind
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -31,8 +31,8 @@ def copy_module(
             return copies[id(value)]
         if isinstance(value, Tensor):
             return value if swap is None else copies.setdefault(id(value), swap(value))
-        if isinstance(value, Patch) and not patches:
-            return copied(value.__wrapped__)
+        if not patches and isinstance(patch := patch_behind(value), Patch):
+            return copied(patch.__wrapped__)
         if patches and (_is_our_hook(value) or isinstance(value, Patch) or _is_our_record(value)):
             return copy.deepcopy(value, copies)
         if isinstance(value, MethodType) and id(value.__self__) in copies:
@@ -65,7 +65,7 @@ def _is_our_record(value: Any) -> bool:
 def _drop_patches(state: dict[str, Any]) -> None:
     patches: tuple[Patch, ...] = state.pop(INSTALLED, ())
     for patch in reversed(patches):
-        if state.get(patch.method) is patch:
+        if patch_behind(state.get(patch.method)) is patch:
             state[patch.method] = patch.previous
             if patch.previous is None:
                 del state[patch.method]

@@ -5,6 +5,7 @@ pickle points at itself. It runs inside the module's hooks, so FSDP gathers and 
 """
 
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, Self, TypeVar
 
 from torch import nn
@@ -24,7 +25,7 @@ class Patch(Stored):
 
     def __init__(self, module: nn.Module, method: str = "forward") -> None:
         self.module, self.method, self.active = module, method, True
-        self.previous: Callable[..., Any] | None = vars(module).get(method)
+        self.previous: Callable[..., Any] | None = patch_behind(vars(module).get(method))
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -35,12 +36,17 @@ class Patch(Stored):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
+    def as_attribute(self) -> Callable[..., Any]:
+        """What the module holds while this is its outermost patch. ``patch_behind`` leads back."""
+        return self
+
     def install(self) -> Self:
         """Returns the installed patch: this one, or a removed one of its kind that has taken on its settings."""
         state, patch = vars(self.module), self
         held = next((old for old in self._layers() if type(old) is type(self) and not old.active), None)
         if held is None:
-            self.previous, state[self.method] = state.get(self.method), self
+            self.previous = patch_behind(state.get(self.method))
+            state[self.method] = self.as_attribute()
         else:  # it keeps its place under the wrapper that holds it
             vars(patch := held).update(vars(self), previous=held.previous)
         patch.active, state[INSTALLED] = True, (*state.get(INSTALLED, ()), patch)
@@ -54,17 +60,23 @@ class Patch(Stored):
         for layer in list(self._layers()):
             if isinstance(layer, Patch) and layer.previous is self:
                 layer.previous = self.previous
-        if state.get(self.method) is self:
+        if patch_behind(state.get(self.method)) is self:
             del state[self.method]
-            if self.previous is not None:
-                state[self.method] = self.previous
+            if (previous := self.previous) is not None:
+                state[self.method] = previous.as_attribute() if isinstance(previous, Patch) else previous
 
     def _layers(self) -> Iterator[Any]:
         """What a call of the method goes through, the outermost first."""
         layer = vars(self.module).get(self.method)
-        while layer is not None:
+        while (layer := patch_behind(layer)) is not None:
             yield layer
             layer = layer.previous if isinstance(layer, Patch) else getattr(layer, "__wrapped__", None)
+
+
+def patch_behind(attribute: Any) -> Any:
+    """The patch that a module's attribute stands for. Any other attribute is returned as it is."""
+    is_bound = type(attribute) is MethodType and isinstance(attribute.__self__, Patch)
+    return attribute.__self__ if is_bound and attribute.__name__ == "forward" else attribute
 
 
 Kind = TypeVar("Kind", bound=Patch)

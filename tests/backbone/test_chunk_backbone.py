@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -288,6 +289,19 @@ def test_offload_moves_one_tensor_a_block(monkeypatch):
     monkeypatch.setattr(methods, "offloading", lambda device: hooks)
     assert_same(model, plain)
     assert [shape for shape in moved if shape.numel()] == [(2, 13, 16)] * 2
+
+
+def test_a_part_keeps_its_signature_and_its_own_weights_in_copies():
+    plain, hidden = tiny("llama"), torch.randn(2, 13, 16)
+    model, expected = chunked_copy(plain), plain.model.layers[0].mlp
+    mlp = model.model.layers[0].mlp
+    twins = [copy.deepcopy(mlp), pickle.loads(pickle.dumps(mlp))]
+    alone = pickle.loads(pickle.dumps(mlp.forward))
+    for part in (mlp, *twins):
+        assert inspect.signature(part.forward) == inspect.signature(expected.forward)
+    nn.init.zeros_(mlp.down_proj.weight)
+    for part in (*twins, alone):
+        assert_close(part(hidden), expected(hidden))
 
 
 def test_generate_copies_pickles_and_undoing():

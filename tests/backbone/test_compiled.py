@@ -1,6 +1,7 @@
 """Under torch.compile, the blocks and their chunks run compiled, in forward and again in backward."""
 
 import copy
+import pickle
 from collections import Counter
 
 import pytest
@@ -51,6 +52,18 @@ def test_both_passes_run_compiled_and_compile_once(whole_model, keep_attention):
     assert_close(gradients(model, loss_of(compiled)), gradients(plain, loss_of(plain)), **CLOSE)
     # Two blocks, two passes, and two chunks.
     assert (backend.runs[F.scaled_dot_product_attention], backend.runs[F.silu], backend.graphs) == (4, 8, graphs)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_blocks_share_their_graphs(copied):
+    depth, backend = torch._dynamo.config.recompile_limit + 2, Backend()
+    plain = tiny("llama", num_hidden_layers=depth)
+    model = copied(chunked_copy(plain, chunk_size=13))
+    for block in model.model.layers:
+        block.compile(backend=backend)
+    assert_close(gradients(model, loss_of(model)), gradients(plain, loss_of(plain)), **CLOSE)
+    assert (backend.runs[F.scaled_dot_product_attention], backend.runs[F.silu]) == (2 * depth, 4 * depth)
+    assert backend.graphs == 3  # before the feed-forward layer, inside it, and after it
 
 
 def test_compiled_parts_take_four_chunks_by_default():

@@ -148,7 +148,7 @@ def test_a_change_of_mode_keeps_the_chunks(loaded, checkpoint, wants_kernels):
     assert (model.use_kernels, lc.backbone_info(model)) == (wants_kernels, before)
     assert not {(2, 13, 48), (26, 48)} & sizes.shapes
     norm = model.model.layers[0].input_layernorm
-    assert isinstance(norm.forward, methods.ChunkedPart)
+    assert isinstance(norm.forward.__self__, methods.ChunkedPart)
     assert_same(models)
 
 
