@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,8 @@ import torch
 from lit_chunkce._compat import private
 
 _FEATURE = "Following tokens through a model"
+_flags_lock = threading.RLock()
+_saved_flags: dict[str, deque[bool]] = {}
 
 
 class Signature(NamedTuple):
@@ -48,8 +52,34 @@ def without_mode(mode: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @functools.cache
+def mode_base() -> Any:
+    """A ``TorchDispatchMode`` that several threads may enter and leave in any order.
+
+    torch notes in flags of the process that a mode is on, and each mode puts back the flags that it found. If two
+    overlap, the second finds them set and leaves them so, and dynamo's guards then fail under every later mode. With
+    one stack of flags for all, the last to leave puts back what the first found.
+    """
+
+    class Base(private(torch, "utils._python_dispatch.TorchDispatchMode", _FEATURE)):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            own: dict[str, Any] = self.__dict__
+            own.update({name: _saved_flags.setdefault(name, x) for name, x in own.items() if isinstance(x, deque)})
+
+        def __enter__(self) -> Any:
+            with _flags_lock:
+                return super().__enter__()
+
+        def __exit__(self, *error: Any) -> None:
+            with _flags_lock:
+                super().__exit__(*error)
+
+    return Base
+
+
+@functools.cache
 def _mode_type(compiles: bool) -> Any:
-    class Mode(private(torch, "utils._python_dispatch.TorchDispatchMode", _FEATURE)):  # type: ignore[misc]
+    class Mode(mode_base()):  # type: ignore[misc]
         supports_higher_order_operators = compiles
 
         @classmethod

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_chunkce._compat import private
+from lit_chunkce._compat.dispatch import mode_base
 
 _FEATURE = "Estimating memory"
 
@@ -17,7 +18,7 @@ def dispatch_mode(handler: Any) -> Any:
     device, cpu = torch.ops.prim.device.default, torch.device("cpu")
     plainly = private(torch, "_C.DisableTorchFunction", _FEATURE)
 
-    class Mode(private(torch, "utils._python_dispatch.TorchDispatchMode", _FEATURE)):  # type: ignore[misc]
+    class Mode(mode_base()):  # type: ignore[misc]
         @classmethod
         def _should_skip_dynamo(cls) -> bool:  # nothing is compiled in the mode, and the wrapper costs time
             return False

@@ -1,6 +1,12 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 import torch
 from torch import nn
+from torch.utils import _python_dispatch
 
+from lit_chunkce._compat import fake_tensors
 from lit_chunkce._compat.dispatch import (
     custom_function,
     dispatch_mode,
@@ -18,6 +24,37 @@ def test_operators_arrive_with_their_signatures():
         x.add_(x)
     assert seen == [("add_", {"self": None, "other": None, "alpha": 1}, ("self",))]
     assert storage_of(x[1:]) is x.untyped_storage()
+
+
+MODES = {
+    "plain": lambda: dispatch_mode(None),
+    "compiles": lambda: dispatch_mode(None, compiles=True),
+    "estimate": lambda: fake_tensors.dispatch_mode(None),
+}
+
+
+@pytest.mark.parametrize("first", MODES)
+@pytest.mark.parametrize("second", MODES)
+def test_modes_that_overlap_in_two_threads_leave_torch_as_it_was(first, second):
+    """With a flag left on, dynamo compiles a block again at each call under keep_attention, up to its limit."""
+
+    def flags():
+        return {name: value for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_")}
+
+    def overlap():
+        with MODES[second]():
+            turns.wait()
+            turns.wait()
+
+    turns = threading.Barrier(2, timeout=60)
+    with ThreadPoolExecutor(1) as pool:
+        with MODES[first]():
+            other = pool.submit(overlap)
+            turns.wait()
+        is_on_for_the_second = _python_dispatch.is_in_torch_dispatch_mode()
+        turns.wait()
+        other.result()
+    assert (is_on_for_the_second, set(flags().values())) == (True, {False})
 
 
 def test_a_custom_functions_node():
