@@ -4,8 +4,7 @@ Fake CUDA tensors would be simpler, but autograd aborts on them where torch was 
 taken from PyTorch's documentation of its kernels and of autocast, and has not been checked on a GPU.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,9 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from lit_chunkce._compat.attention_kernels import fused_attention_on_fakes
-from lit_chunkce.backbone import methods
 from lit_chunkce.estimate.ledger import Kind, Ledger
-from lit_chunkce.estimate.simulation import replaced
 
 # CUDA's autocast runs these in float32, and the CPU's does not.
 _IN_FLOAT32 = {
@@ -35,21 +32,20 @@ _IN_FLOAT32 = {
 }
 
 
-@contextlib.contextmanager
-def as_on_cuda(ledger: Ledger) -> Iterator[None]:
+def offloading_to_host(ledger: Ledger) -> saved_tensors_hooks:
+    """As ``save_on_cpu``, with copies that the ledger counts as the host's."""
+
     def to_host(tensor: Tensor) -> Tensor:
         copy = torch.empty_like(tensor)
         ledger.label([copy], Kind.HOST)
         return copy
 
-    with (
-        _CudaKernels(),
-        replaced(methods, "offloading", lambda _: saved_tensors_hooks(to_host, torch.empty_like)),
-    ):
-        yield
+    return saved_tensors_hooks(to_host, torch.empty_like)
 
 
-class _CudaKernels(TorchFunctionMode):
+class CudaKernels(TorchFunctionMode):
+    """Inside, attention, dropout and autocast allocate as CUDA's do."""
+
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.scaled_dot_product_attention:
             function = _attention

@@ -8,12 +8,9 @@
 """
 
 import math
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -168,12 +165,6 @@ class Simulation:
     def _as_integers(self, index: Tensor | None) -> tuple[Tensor | None, ...]:
         is_mask = index is not None and index.dtype == torch.bool and self._has_values(index)
         return index.nonzero(as_tuple=True) if index is not None and is_mask else (index,)
-
-
-def replaced(owner: object, name: str, function: Callable[..., Any]) -> AbstractContextManager[object]:
-    """Replace a function of this package for this thread only, since another one may be training."""
-    original, thread = getattr(owner, name), threading.get_ident()
-    return mock.patch.object(owner, name, lambda *a: (function if threading.get_ident() == thread else original)(*a))
 
 
 def _layout(tensor: Tensor) -> _Layout:

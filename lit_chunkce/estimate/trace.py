@@ -6,7 +6,7 @@ Sequence parallelism is run as one of its ranks, with collectives that only allo
 
 import contextlib
 import functools
-import itertools
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -21,12 +21,11 @@ from torch import Tensor, nn
 from lit_chunkce._untraced import uncompiled
 from lit_chunkce._validation import check_choice, check_integer
 from lit_chunkce.backbone import api as backbone
-from lit_chunkce.backbone import chunks
 from lit_chunkce.backbone.find_blocks import find_blocks
-from lit_chunkce.estimate.cuda_model import as_on_cuda
+from lit_chunkce.estimate.cuda_model import CudaKernels, offloading_to_host
 from lit_chunkce.estimate.fake_step import FakeStep, ZeroGrad, attach_trainer, fake_copy, plain_loss
 from lit_chunkce.estimate.ledger import PHASES, Kind, Ledger, Levels
-from lit_chunkce.estimate.simulation import Simulation, ValuesNeeded, replaced
+from lit_chunkce.estimate.simulation import Simulation, ValuesNeeded
 from lit_chunkce.head.api import find_chunked, unchunk_head
 from lit_chunkce.lightning.callbacks.early_zero_grad import nothing_reads_old_gradients
 from lit_chunkce.lightning.mixin import ChunkedLMMixin
@@ -45,6 +44,7 @@ _PRECISIONS: dict[str, tuple[torch.dtype | None, torch.dtype | None]] = {
 }  # fmt: skip
 _ALIASES = {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _CUDA_BLOCK = 512  # bytes; the allocator rounds every request up to this
+_turns = threading.RLock()  # the warning filters and the random state belong to the process, so estimates take turns
 
 
 @dataclass(frozen=True)
@@ -102,14 +102,12 @@ def trace_step(module: nn.Module, seq_len: int, setup: Setup, names: bool = True
         raise ValueError(f"{type(module).__name__} takes its own loss, so chunk_head does not apply. Leave it out.")
     forms = ("dict", "pair", "tensor") if is_foreign and setup.make_batch is None else ("dict",)
     failures = []
-    with contextlib.ExitStack() as stack:
+    with _turns, contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")  # they would be about a run that is not real
         for context in (torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
         stack.enter_context(uncompiled)
-        ranges = chunks.chunk_ranges  # from the second on, each chunk of a block takes what the one before it took
-        stack.enter_context(replaced(chunks, "chunk_ranges", lambda *sizes: itertools.islice(ranges(*sizes), 2)))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         for form in forms:
@@ -128,10 +126,11 @@ def _trace(original: nn.Module, seq_len: int, setup: Setup, make_batch: Callable
     module, is_plain = _prepared(fake_copy(original, simulation, weights), setup)
     blocks = [block for _, block in find_blocks(module)]
     root = module if isinstance(original, LightningModule) else module.model
+    offloading = functools.partial(offloading_to_host, ledger) if on_cuda else contextlib.nullcontext
     try:
         with (
-            assume_device(DeviceProfile(torch.device(setup.device))),
-            as_on_cuda(ledger) if on_cuda else contextlib.nullcontext(),
+            assume_device(DeviceProfile(torch.device(setup.device), offloading, most_chunks=2)),
+            CudaKernels() if on_cuda else contextlib.nullcontext(),
             simulation.mode,
         ):
             step = FakeStep(module, ledger, blocks, on_cuda)

@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import lightning
@@ -188,20 +189,29 @@ def test_bad_arguments(options):
 
 
 def test_estimates_in_a_pools_threads_leave_training_there_unchanged():
-    module, batch, together = lc.ChunkedLMModule(lc.GPT(50, 16, 1, 1)), torch.randint(50, (2, 16)), threading.Barrier(2)
+    """The estimate that starts first also ends first, so one that puts back what it found would leave it changed."""
+    module = lc.ChunkedLMModule(lc.GPT(50, 16, 1, 1), chunk_backbone={"chunk_size": 4})
+    batch, (first_runs, second_runs) = torch.randint(50, (2, 16)), (threading.Event(), threading.Event())
 
     def step():
         return toys.gradients(module, module.chunked_loss(batch).loss)
 
-    def estimate(length):
-        together.wait()
-        return estimate_memory(lc.ChunkedLMModule(lc.GPT(50, 16, 1, 1)), batch_size=1, seq_len=length, device="cuda")
+    def estimate(length, runs, wait):
+        def make_batch(*shape):
+            runs.set()
+            wait()
+            return torch.ones(shape, dtype=torch.long)
 
-    expected = step()
-    with ThreadPoolExecutor(2) as pool:
-        short, long = pool.map(estimate, [64, 128])
+        return estimate_memory(lc.GPT(50, 16, 1, 1), seq_len=length, device="cuda", make_batch=make_batch)
+
+    expected, filters = step(), list(warnings.filters)
+    with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(1) as other:
+        short = pool.submit(estimate, 64, first_runs, lambda: second_runs.wait(1))  # it need not be let in
+        assert first_runs.wait(60)
+        long = other.submit(estimate, 128, second_runs, short.result)
+        assert short.result().peak_mib < long.result().peak_mib
         torch.testing.assert_close(pool.submit(step).result(), expected, rtol=0, atol=0)
-    assert short.peak_mib < long.peak_mib
+    assert warnings.filters == filters
 
 
 def test_only_a_module_is_taken():
