@@ -25,6 +25,8 @@ if importlib.util.find_spec("hypothesis"):  # the GPU tests run without it
 @pytest.fixture(autouse=True)
 def _seed_and_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # seed_everything leaves them, and samplers read them
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.chdir(tmp_path)
 
 
