@@ -9,10 +9,10 @@ from lit_chunkce._stored.old_pickles import DROPPED, Dropped, train_without_cach
 from lit_chunkce._stored.pickles import find_class
 
 _REMOVED = (
-    "backbone.token_wise", "callbacks.memory.estimate", "callbacks.memory.monitor", "callbacks.memory_monitor",
-    "callbacks.metrics_logger", "callbacks.progress_logger", "callbacks.summary", "fabric", "heads.conventions",
-    "heads.errors", "heads.forward", "heads.labels", "heads.output", "models.gpt", "models.parallel",
-    "models.pretrained", "module", "training.mixin", "training.optimizer", "training.record",
+    "backbone.methods", "backbone.token_wise", "callbacks.memory.estimate", "callbacks.memory.monitor",
+    "callbacks.memory_monitor", "callbacks.metrics_logger", "callbacks.progress_logger", "callbacks.summary", "fabric",
+    "heads.conventions", "heads.errors", "heads.forward", "heads.labels", "heads.output", "models.gpt",
+    "models.parallel", "models.pretrained", "module", "training.mixin", "training.optimizer", "training.record",
 )  # fmt: skip
 
 

@@ -60,7 +60,7 @@ def _module(module: Any, state: State) -> Upgraded:
 
 def train_without_cache(module: Any, args: tuple[Any, ...], kwargs: State) -> Any:
     """The pre-hook that ``chunk_backbone`` registered in 0.2.0. It changes the arguments as today's patch does."""
-    backbone = _package("backbone.methods")
+    backbone = _package("backbone.blocks")
     if not _package("model.patch").patches_in(module, backbone.CheckpointedBlock):
         return None
     patch = backbone.WithoutCache("", module)

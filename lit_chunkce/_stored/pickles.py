@@ -17,16 +17,16 @@ from lit_chunkce._stored.old_pickles import upgrade
 
 # The private classes inside public objects, and where they are today. Pickles hold only the names.
 PARTS = {
-    "AfterModeChange": "backbone.methods.AfterModeChange",
+    "AfterModeChange": "backbone.patches.AfterModeChange",
     "Block": "pretrained.gpt.Block",
-    "CheckpointedBlock": "backbone.methods.CheckpointedBlock",
+    "CheckpointedBlock": "backbone.blocks.CheckpointedBlock",
     "ChunkedForward": "scoring.api.BatchForward",
-    "ChunkedPart": "backbone.methods.ChunkedPart",
+    "ChunkedPart": "backbone.parts.ChunkedPart",
     "Comparison": "check.report.Comparison",
     "OutputStats": "head.output.OutputStats",
     "Packing": "scoring.calls.Packing",
     "Schedule": "lightning.optimizer.Schedule",
-    "WithoutCache": "backbone.methods.WithoutCache",
+    "WithoutCache": "backbone.blocks.WithoutCache",
 }
 _LEARNED = ("backbone.judge.Verdict",)  # these come back as None
 _VERSION = "_lit_chunkce_pickle"  # in a state, since a user's subclass is not built by ``load``

@@ -11,16 +11,11 @@ from torch import nn
 
 from lit_chunkce._compat.capture import has_values
 from lit_chunkce._validation import check_integer
+from lit_chunkce.backbone.blocks import CheckpointedBlock, WithoutCache
 from lit_chunkce.backbone.find_blocks import find_blocks, find_parts
 from lit_chunkce.backbone.judge import Verdict
-from lit_chunkce.backbone.methods import (
-    AfterModeChange,
-    BackbonePatch,
-    CheckpointedBlock,
-    ChunkedPart,
-    WithoutCache,
-    nothing_to_chunk,
-)
+from lit_chunkce.backbone.parts import ChunkedPart, nothing_to_chunk
+from lit_chunkce.backbone.patches import AfterModeChange, BackbonePatch
 from lit_chunkce.model.copy import copy_module
 from lit_chunkce.model.errors import UnsupportedModelError
 from lit_chunkce.model.hub_kernels import drop_hub_kernels

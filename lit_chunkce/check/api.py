@@ -13,7 +13,7 @@ from lit_chunkce._compat.capture import has_values
 from lit_chunkce._untraced import uncompiled
 from lit_chunkce._validation import check_integer
 from lit_chunkce.backbone.api import unchunk_backbone
-from lit_chunkce.backbone.methods import ChunkedPart
+from lit_chunkce.backbone.parts import ChunkedPart
 from lit_chunkce.check.compare import CannotCompare, Sides
 from lit_chunkce.check.conditions import is_half_precision, working_copy
 from lit_chunkce.check.objective import Objective, step_objective

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import lit_chunkce as lc
 from benchmarks import long_context
 from benchmarks.measure import peak_bytes
-from lit_chunkce.backbone import methods
+from lit_chunkce.backbone import blocks
 from tests import toys
 from tests.backbone.models import VOCAB, Block, LitGPT, Sizes, feed_forward, logits_of, tiny
 from tests.toys import causal_loss, gradients
@@ -286,7 +286,7 @@ def test_offload_moves_one_tensor_a_block(monkeypatch):
     model = chunked_copy(plain, offload=True)
     assert_same(model, plain)
     hooks = saved_tensors_hooks(lambda tensor: moved.append(tensor.shape) or tensor.clone(), lambda tensor: tensor)
-    monkeypatch.setattr(methods, "offloading", lambda device: hooks)
+    monkeypatch.setattr(blocks, "offloading", lambda device: hooks)
     assert_same(model, plain)
     assert [shape for shape in moved if shape.numel()] == [(2, 13, 16)] * 2
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lit_chunkce as lc
-from lit_chunkce.backbone import methods
+from lit_chunkce.backbone import parts
 from lit_chunkce.model.hub_kernels import drop_hub_kernels, keep_hub_kernels
 from tests import zoo
 from tests.backbone.models import VOCAB, LitGPT, Sizes, logits_of, tiny
@@ -61,8 +61,8 @@ class Scheduled(nn.Module):
 
 
 def test_the_analysis_runs_once_for_each_setting(monkeypatch):
-    models, judged, judge = both(LitGPT(Scheduled)), [], methods.judge
-    monkeypatch.setattr(methods, "judge", lambda part, *rest: judged.append(type(part)) or judge(part, *rest))
+    models, judged, judge = both(LitGPT(Scheduled)), [], parts.judge
+    monkeypatch.setattr(parts, "judge", lambda part, *rest: judged.append(type(part)) or judge(part, *rest))
     for share, count in [(0.0, 0), (0.5, 1), (0.0, 1), (0.5, 1)]:
         for model in models:
             model.eval().train().transformer.h[0].mlp.share = share
@@ -148,7 +148,7 @@ def test_a_change_of_mode_keeps_the_chunks(loaded, checkpoint, wants_kernels):
     assert (model.use_kernels, lc.backbone_info(model)) == (wants_kernels, before)
     assert not {(2, 13, 48), (26, 48)} & sizes.shapes
     norm = model.model.layers[0].input_layernorm
-    assert isinstance(norm.forward.__self__, methods.ChunkedPart)
+    assert isinstance(norm.forward.__self__, parts.ChunkedPart)
     assert_same(models)
 
 

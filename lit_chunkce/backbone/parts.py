@@ -1,17 +1,15 @@
-"""The patches that ``chunk_backbone`` installs: on each block, on each part, and on a model that fills a cache."""
+"""The patch that runs a block's token-wise part in chunks."""
 
 import contextlib
 import functools
 import inspect
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 from lit_chunkce._compat.capture import is_fsdp_unit
 from lit_chunkce._compat.compiler import Compiler, call_compiled, only_inlined, with_compiler
@@ -19,160 +17,15 @@ from lit_chunkce._compat.hooks import has_gradient_hooks
 from lit_chunkce.backbone.chunks import TokenWise, in_chunks, token_shape
 from lit_chunkce.backbone.hooks import HookChangesValues, has_call_hooks, watching_hooks
 from lit_chunkce.backbone.judge import Verdict, judge, settings_of
+from lit_chunkce.backbone.patches import BackbonePatch, has_borrowed_weights, now_inside, running
 from lit_chunkce.backbone.sizes import default_chunk_size
 from lit_chunkce.model.copy import copy_module
 from lit_chunkce.model.errors import UnsupportedModelError
-from lit_chunkce.model.flow import is_following
-from lit_chunkce.model.kept_attention import KeptAttention, attention_not_kept
-from lit_chunkce.model.override import PLAIN_TYPE, plain_type
-from lit_chunkce.model.patch import Patch, renew_patches
-from lit_chunkce.model.replay import checkpoint
-from lit_chunkce.model.wrappers import is_under_fsdp
-from lit_chunkce.ops.device_profile import assumed_profile
+from lit_chunkce.model.kept_attention import attention_not_kept
+from lit_chunkce.model.patch import Patch
 from lit_chunkce.ops.sharding import is_dtensor
 
 _MOST_ANALYSES = 16  # of one part
-
-
-class _Running(threading.local):
-    inside: str | None = None
-    block_input: Tensor | None = None
-
-
-_running = _Running()
-
-
-@contextlib.contextmanager
-def _inside(what: str, block_input: Tensor | None = None) -> Iterator[None]:
-    """Notes that this thread is inside a "checkpoint" or a "chunk"."""
-    before = _running.inside, _running.block_input
-    _running.inside, _running.block_input = what, block_input
-    try:
-        yield
-    finally:
-        _running.inside, _running.block_input = before
-
-
-def offloading(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Keeps what autograd saves in pinned host memory."""
-    if (profile := assumed_profile()) is not None:
-        return profile.offloading()
-    if device.type in ("cpu", "meta", "mps"):  # Apple's GPUs share the host's memory
-        return contextlib.nullcontext()
-    return save_on_cpu(pin_memory=True, device_type=device.type)
-
-
-class BackbonePatch(Patch):
-    """Acts only on calls with gradients. ``name`` is its dotted name in the model."""
-
-    def __init__(self, name: str, module: nn.Module, method: str = "forward") -> None:
-        super().__init__(module, method)
-        self.name = name
-
-    @only_inlined
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.active or not torch.is_grad_enabled() or is_following():
-            return self.call_wrapped(args, kwargs)
-        return self.with_gradients(args, kwargs)
-
-    @only_inlined
-    def call_wrapped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """After a graph break, dynamo would look ``__wrapped__``'s bound method up by name, and find this patch."""
-        if self.previous is not None:
-            return self.previous(*args, **kwargs)
-        kind = getattr(type(self.module), PLAIN_TYPE, type(self.module))
-        return getattr(kind, self.method)(self.module, *args, **kwargs)
-
-    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        raise NotImplementedError
-
-
-class WithoutCache(BackbonePatch):
-    """transformers fills a key-value cache by default, which would hold every block's keys and values."""
-
-    def __init__(self, name: str, module: nn.Module) -> None:
-        super().__init__(name, module)
-        self.place = list(inspect.signature(plain_type(module).forward).parameters).index("use_cache") - 1
-
-    @only_inlined
-    def with_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        has_labels = kwargs.get("labels") is not None or kwargs.get("shift_labels") is not None
-        is_chosen = kwargs.get("use_cache") is not None or len(args) > self.place or _has_cache(args, kwargs)
-        if (self.module.training or has_labels) and not is_chosen:
-            kwargs = {**kwargs, "use_cache": False}
-        return self.call_wrapped(args, kwargs)
-
-
-class AfterModeChange(BackbonePatch):
-    """Stands in for ``train``, in which transformers' kernels assign to the layers' ``forward``."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = self.__wrapped__(*args, **kwargs)
-        renew_patches(self.module, BackbonePatch)
-        return result
-
-
-class CheckpointedBlock(BackbonePatch):
-    """Saves only the block's input, and replays the block in backward.
-
-    Attributes:
-        with_attention: The blocks that have kept a kernel's results, which all the model's blocks share. None
-            without ``keep_attention``.
-    """
-
-    with_attention: set[str] | None = None
-
-    def __init__(self, name: str, module: nn.Module, offload: bool, with_attention: set[str] | None = None) -> None:
-        super().__init__(name, module)
-        self.offload, self.with_attention = offload, with_attention
-
-    @with_compiler
-    def with_gradients(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        renew_patches(self.module, ChunkedPart)
-        forward, values = self.__wrapped__, [*args, *kwargs.values()]
-        place = next((index for index, value in enumerate(values) if isinstance(value, Tensor)), None)
-        if place is None or _has_borrowed_weights(self.module):
-            return forward(*args, **kwargs)
-        if _has_cache(args, kwargs):  # a second run would extend the cache again
-            warnings.warn(
-                "chunk_backbone cannot checkpoint a call that fills a key-value cache. Pass use_cache=False to train, "
-                "or use torch.no_grad() to generate.",
-                stacklevel=1,
-            )
-            return forward(*args, **kwargs)
-        # Only the hidden states go through checkpoint's arguments: the masks and rotary tables are shared between
-        # blocks, and offloading would copy them for each.
-        hidden, values[place] = values[place], None
-        count, names = len(args), list(kwargs)
-        storage = offloading(hidden.device) if self.offload else contextlib.nullcontext()
-        kept, has_run = None, False
-        if self.with_attention is not None:
-            kept = KeptAttention(storage if isinstance(storage, saved_tensors_hooks) else None)
-
-        def run(hidden: Tensor) -> Any:
-            nonlocal has_run
-            given, is_replay, has_run = [*values[:place], hidden, *values[place + 1 :]], has_run, True
-            keeping = contextlib.nullcontext() if kept is None else self._keeping(kept, is_replay)
-            with _inside("checkpoint", hidden), keeping:
-                return call_compiled(compiler, forward, *given[:count], **dict(zip(names, given[count:], strict=True)))
-
-        with storage:
-            return checkpoint(self.module, run, hidden, values)
-
-    @contextlib.contextmanager
-    def _keeping(self, kept: KeptAttention, is_replay: bool) -> Iterator[None]:
-        assert self.with_attention is not None
-        if is_replay and not self.with_attention:  # by now every block has run
-            warnings.warn(
-                "keep_attention found no fused attention kernel in the model's blocks, so backward runs attention "
-                'again. Use attn_implementation="sdpa" or scaled_dot_product_attention, and on the CPU no attention '
-                "dropout.",
-                stacklevel=1,
-            )
-        with kept.running(is_replay=is_replay):
-            yield
-        if kept.calls:
-            self.with_attention.add(self.name)
 
 
 class ChunkedPart(BackbonePatch):
@@ -234,7 +87,7 @@ class ChunkedPart(BackbonePatch):
     def with_gradients(self, compiler: Compiler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         forward, inside = (
             functools.partial(call_compiled, compiler, self.__wrapped__),
-            _running.inside,
+            running.inside,
         )
         if inside == "chunk":  # a part of a part
             return forward(*args, **kwargs)
@@ -252,13 +105,13 @@ class ChunkedPart(BackbonePatch):
         call = _on_tensors(functools.partial(call_compiled, compiler, self.__wrapped__), args, kwargs)
 
         def function(*chunk: Tensor) -> Tensor:
-            with _inside("chunk"):
+            with now_inside("chunk"):
                 return call(*chunk)
 
         part = TokenWise(self.name, function, self.module, copy=verdict.growth > 4, is_compiled=compiler is not None)
         if inside == "checkpoint":
             part.overwrite = part.copy
-            part.checks_inputs = not part.copy and all(x is not _running.block_input for x in inputs)
+            part.checks_inputs = not part.copy and all(x is not running.block_input for x in inputs)
         if not is_hooked and compiler is None:
             part.last = _last_projection(inner, inputs[0].shape[-1])
         with contextlib.suppress(HookChangesValues), watching_hooks(inner), attention_not_kept():
@@ -307,10 +160,6 @@ def _last_projection(inner: list[nn.Module], width: int) -> nn.Linear | None:
     return next((x for x in plain if x.out_features == width and type(x.weight) is nn.Parameter), None)
 
 
-def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values()))
-
-
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     return [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
 
@@ -343,18 +192,11 @@ def _unfit_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | Non
     return "it is sharded inside, so each chunk would communicate" if any(map(is_dtensor, inputs)) else None
 
 
-def _has_borrowed_weights(module: nn.Module) -> bool:
-    """``functional_call`` takes its weights back before backward could use them again. FSDP1 brings its own back."""
-    return not all(isinstance(parameter, nn.Parameter) for parameter in module.parameters()) and not is_under_fsdp(
-        module
-    )
-
-
 def _unfit_parameters(module: nn.Module, parts: list[nn.Module]) -> str | None:
     parameters = list(module.parameters())
     if any(map(is_fsdp_unit, parts[1:])) or any(is_dtensor(p) or hasattr(p, "ds_id") for p in parameters):
         return "it is sharded inside, so each chunk would communicate"
-    if _has_borrowed_weights(module):
+    if has_borrowed_weights(module):
         return "its parameters are swapped in for the call"
     if any(map(has_gradient_hooks, parameters)) or any(map(has_gradient_hooks, parts[1:])):
         return "a hook would see each chunk's gradient"
